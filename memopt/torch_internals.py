@@ -4,7 +4,6 @@ import collections
 import contextlib
 import enum
 import functools
-import itertools
 import logging
 import os
 import threading
@@ -16,6 +15,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import fx
+from torch._subclasses import fake_tensor
+from torch.utils import _python_dispatch
 
 from .errors import Unsupported
 
@@ -67,6 +68,12 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def running_autograd_node() -> int | None:
+    """The sequence number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node_number(node)
+
+
 def saved_by(node: Any) -> Iterator[torch.Tensor]:
     """What an autograd node keeps for backward, without unpacking anything."""
     for name in dir(node):
@@ -80,6 +87,10 @@ def saved_by(node: Any) -> Iterator[torch.Tensor]:
 
 def leaves(value: Any) -> list[Any]:
     return torch.utils._pytree.tree_leaves(value)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, value)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -165,6 +176,7 @@ def through_pre_hooks(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[
 # Operators
 
 Operator = torch._ops.OpOverload
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 
 def is_view(op: Any) -> bool:
@@ -202,6 +214,11 @@ def fake_call(like: Any, op: Any, build: Callable[[], tuple[Any, Any]]) -> Any:
         return op(*args, **kwargs)
 
 
+def runs_on_onednn(image: torch.Tensor, weight: torch.Tensor, settings: Sequence[Any]) -> bool:
+    select: Any = torch._C._select_conv_backend  # type: ignore[attr-defined]
+    return select(image, weight, None, *settings).name.startswith("Mkldnn")
+
+
 def cudnn_flags() -> tuple[bool, bool, bool]:
     """benchmark, deterministic and allow_tf32, as `torch.convolution` would pass them."""
     c = torch._C  # the public properties cost ten times as much, on every convolution
@@ -233,8 +250,74 @@ def cpu_peak_bytes(function: Callable[[], Any]) -> int:
         function()
     finally:
         threads = torch.autograd._disable_profiler_legacy()
-    changes = [event.cpu_memory_usage() for events in threads for event in events]
-    return max(itertools.accumulate(changes, initial=0))
+    live: collections.Counter[int] = collections.Counter()
+    level = peak = 0
+    for change in (event.cpu_memory_usage() for events in threads for event in events):
+        if change > 0 or live[-change] > 0:  # freeing an older block earns no credit
+            live[abs(change)] += 1 if change > 0 else -1
+            level += change
+            peak = max(peak, level)
+    return peak
+
+
+# Fake tensors
+
+FakeTensor = fake_tensor.FakeTensor
+FakeTensorMode = fake_tensor.FakeTensorMode
+NEEDS_DATA = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedFakeTensorException,
+    fake_tensor.UnsupportedOperatorException,
+    NotImplementedError,
+)
+
+
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """An operator that fails on fake tensors would log its traceback, as well as raise."""
+    log = logging.getLogger(fake_tensor.__name__)
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
+
+
+class _Computed(torch.autograd.Function):
+    """Makes a tensor a non-leaf, which a graph may change in place, without reading it."""
+
+    @staticmethod
+    def forward(context: Any, anchor: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
+        return boxed[0]
+
+
+@functools.cache
+def _anchor(device: torch.device) -> torch.Tensor:
+    return torch.empty(1, device=device)
+
+
+def hollow_example(fake: torch.Tensor) -> torch.Tensor:
+    """Inside a Dynamo backend: a plain tensor like this input, with no memory behind it.
+
+    It can be traced. To read it is to crash.
+    """
+    # A storage of no bytes would be traced as one, so this claims a size, at a dummy's address.
+    address, nbytes = _anchor(fake.device).data_ptr(), fake.untyped_storage().nbytes()
+    storage = torch._C._construct_storage_from_data_pointer(address, fake.device, nbytes)
+    tensor = torch.empty(0, dtype=fake.dtype, device=fake.device)
+    tensor.set_(storage, int(fake.storage_offset()), fake.shape, fake.stride())
+    if isinstance(fake, torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, fake.requires_grad)
+    elif fake.is_leaf:
+        tensor.requires_grad_(fake.requires_grad)
+    else:
+        with torch.enable_grad():
+            tensor = _Computed.apply(torch.empty(0, requires_grad=True), [tensor])
+    contexts = torch._guards.TracingContext.get().tensor_to_context
+    if fake in contexts:
+        contexts[tensor] = contexts[fake]  # which says that its shape is static
+    return tensor
 
 
 # AOTAutograd
@@ -525,12 +608,12 @@ def _our_settings() -> Iterator[None]:
     ):
         # The shapes that we see must not turn another compiler's graphs dynamic.
         shapes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
-        log = logging.getLogger("torch._subclasses.fake_tensor")  # eager reports a bad input
-        _tracing.active, silent, log.disabled = True, log.disabled, True
+        _tracing.active = True
         try:
-            yield
+            with quiet_fake_tensors():  # eager reports a bad input
+                yield
         finally:
-            pgo._CODE_STATE, _tracing.active, log.disabled = shapes_seen, False, silent
+            pgo._CODE_STATE, _tracing.active = shapes_seen, False
 
 
 def capturing() -> bool:

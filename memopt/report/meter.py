@@ -1,16 +1,14 @@
 """Measure the memory and the time of a function that runs one step."""
 
 import gc
-import os
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from .torch_private import cpu_allocations
+from ..torch_internals import cpu_peak_bytes
 
 
 class Usage(NamedTuple):
@@ -34,34 +32,12 @@ def at_rest(device: torch.device) -> Usage:
 def peak(step: Callable[[], object], device: torch.device) -> Usage:
     """The most that the device's allocator held during the step. Warm the step up first."""
     if device.type != "cuda":
-        return Usage(_cpu_peak(step), None)
+        return Usage(cpu_peak_bytes(step), None)
     at_rest(device)  # else older garbage would be in the peak, and not in the base
     torch.cuda.reset_peak_memory_stats(device)
     step()
     step()  # the second meets the blocks that the first left in the cache
     return Usage(torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device))
-
-
-def _cpu_peak(step: Callable[[], object]) -> int:
-    os.environ.setdefault(
-        "KINETO_LOG_LEVEL", "6"
-    )  # else the profiler prints as it starts and stops
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Profiler clears events")  # said on every first use
-        with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
-            step()
-    # Frees are matched by address, so that one of an older block earns no credit.
-    live: dict[int, int] = {}
-    level = highest = 0
-    for address, size in cpu_allocations(profiler):
-        if size > 0:
-            live[address] = size
-            level += size
-            highest = max(highest, level)
-        else:
-            level -= live.pop(address, 0)
-    return highest
 
 
 def seconds(step: Callable[[], object], device: torch.device, repeats: int = 1) -> float:

@@ -24,7 +24,6 @@ from ..plan.eager import eager_timeline
 from ..plan.schedule import freeze
 from .records import Decision, Tradeoff
 from .subject import Subject, storage_bytes, tensors_in
-from .torch_private import FakeTensor, hollow_example
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Step, Tensor, Trace, short_name
 
 __all__ = ["Planning", "example_for", "untouched"]
@@ -96,7 +95,9 @@ class _DryGaps(Gaps):
 
 def _dry_backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     # Capture takes no fake tensors, but reads no values either.
-    plain = [hollow_example(x) if isinstance(x, FakeTensor) else x for x in examples]
+    plain = [
+        internals.hollow_example(x) if isinstance(x, internals.FakeTensor) else x for x in examples
+    ]
     return driver._backend(graph, plain)
 
 

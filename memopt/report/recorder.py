@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..torch_internals import autograd_nodes_made, mutates
+from ..torch_internals import TorchDispatchMode, autograd_nodes_made, mutates, running_autograd_node
 from . import workspaces
 from .subject import Subject, tensors_in
-from .torch_private import TorchDispatchMode, running_autograd_node
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Step, Tensor, Trace, short_name
 
 _ALIVE = -1

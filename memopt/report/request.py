@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from .. import api
+from ..torch_internals import NEEDS_DATA, FakeTensorMode, quiet_fake_tensors
 from . import plans, subject
 from .subject import Subject
-from .torch_private import NEEDS_DATA, FakeTensorMode, quiet_fake_tensors
 
 MODEL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .torch_private import FakeTensorMode, tree_leaves, tree_map_only
+from ..torch_internals import FakeTensorMode, leaves, map_tensors
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -60,7 +60,7 @@ class Subject:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     found = []
-    for leaf in tree_leaves(value):
+    for leaf in leaves(value):
         if isinstance(leaf, torch.Tensor):
             found.append(leaf)
         elif hasattr(leaf, "__dataclass_fields__"):
@@ -116,7 +116,7 @@ def converted(value: Any, convert: Convert) -> Any:
     """A tensor that is given twice, as tokens and as labels, stays one tensor."""
     made = {id(tensor): tensor for tensor in tensors_in(value)}
     made = {key: _like(tensor, convert) for key, tensor in made.items()}
-    return tree_map_only(torch.Tensor, lambda tensor: made[id(tensor)], value)
+    return map_tensors(lambda tensor: made[id(tensor)], value)
 
 
 def twin_of(model: nn.Module, convert: Convert) -> nn.Module:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .torch_private import runs_on_onednn
+from ..torch_internals import runs_on_onednn
 
 aten = torch.ops.aten
 

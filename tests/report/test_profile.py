@@ -50,6 +50,17 @@ def test_the_meter_sees_a_known_peak(device):
     assert meter.peak(step, device).above(meter.at_rest(device)).allocated == 3 << 20
 
 
+def test_freeing_an_older_block_does_not_lower_the_cpus_peak():
+    held = []
+    meter.peak(lambda: held.append(torch.empty(1 << 20)), torch.device("cpu"))
+
+    def step():
+        held.clear()
+        return torch.empty(1 << 20, dtype=torch.uint8)
+
+    assert meter.peak(step, torch.device("cpu")).allocated == 1 << 20
+
+
 @pytest.mark.parametrize("mode", ["training", "inference"])
 def test_predictions_match_measurements(convnet, device, mode):
     shape = (256, 3, 64, 64) if device.type == "cuda" else IMAGES
