@@ -5,21 +5,24 @@ backward gathers from the windows that cover each input, so it needs no atomics.
 first of equal values wins, and NaN beats everything.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from .language import tl
-from .launch import Launch
+from .launch import Launch, define
 from .tiling import ceil_div, tile_width
 
-MAX_WINDOW = 64  # windows are unrolled
+MAX_WINDOW = 64  # windows and steps are unrolled
 _TILE = 1024
+_WARPS = 4
+_PLAIN = (
+    *("points", "down", "across", "height", "width", "pooled_height", "pooled_width"),
+    *("x_c", "pooled_c"),
+)
+_ALIGNED = ("channels", "x_n", "x_h", "x_w", "pooled_n", "pooled_h", "pooled_w")
 
 
 @dataclass(frozen=True)
@@ -45,19 +48,41 @@ class Pooling:
                 inputs.append(slice(start, start + count * step, step))
             yield place, tuple(outputs), tuple(inputs)
 
-    def launch(self, function: object, dtypes: tuple[torch.dtype, ...], pixels: int) -> Launch:
-        assert callable(function)
-        channels = self.shape[1]
+    def launch(self, pointers: Sequence[str], body: Sequence[str], grid: Sequence[int]) -> Launch:
+        """`body` runs for a tile of channels `c` at points `n, row, col` of a `grid`.
+
+        Its pointers are `x` (the input's shape), `pooled` and `places`. `in_x` and `in_pooled`
+        are where the tile starts in them, at row 0 and column 0.
+        """
+        batch, channels, *sides = self.shape
         last = self.strides[1] == 1 and self.pooled_strides[1] == 1
-        width = tile_width(channels, 128) if last else 1
+        cols = tile_width(channels, 128) if last else 1
+        rows, points = _TILE // cols, batch * math.prod(grid)
         outer = [s[dim] for s in (self.strides, self.pooled_strides) for dim in (0, 2, 3)]
+        # Passed divided by this and multiplied back, so that the compiler uses wide loads.
         unit = math.gcd(channels, *outer, 8) if last else 1
-        scalars = (pixels, channels // unit, *self.shape[2:], *self.pooled_shape[2:])
-        scalars += (*(stride // unit for stride in outer), self.strides[1], self.pooled_strides[1])
+        aligned = dict(zip(_ALIGNED, (channels, *outer)))
+        plain = (points, *grid, *sides, *self.pooled_shape[2:])
+        scalars = dict(zip(_PLAIN, (*plain, self.strides[1], self.pooled_strides[1])))
+        scalars |= {f"{name}_units": value // unit for name, value in aligned.items()}
         wide = max(n * stride for n, stride in zip(self.shape, self.strides)) >= 2**30
-        constants = (*self.window, *self.step, *self.padding, unit, last, wide)
-        programs = ceil_div(pixels, _TILE // width) * ceil_div(channels, width)
-        return Launch(function, dtypes, scalars, programs, 4, (*constants, _TILE // width, width))
+        widen = ".to(tl.int64)" * wide
+        lines = [
+            *(f"{name} = {name}_units{widen} * {unit}" for name in aligned),
+            f"program, blocks = tl.program_id(0){widen}, tl.cdiv(channels, {cols})",
+            f"c = program % blocks * {cols} + tl.arange(0, {cols})[None, :]",
+            f"point = program // blocks * {rows} + tl.arange(0, {rows})[:, None]",
+            "col, row, n = point % across, point // across % down, point // across // down",
+            "mask = (point < points) & (c < channels)",
+            f"in_x = n * x_n + {'c' if last else 'c * x_c'}",
+            f"in_pooled = n * pooled_n + {'c' if last else 'c * pooled_c'}",
+            *body,
+        ]
+        header = f"def kernel({', '.join([*pointers, *scalars])}):"
+        dtypes = tuple(torch.int8 if name == "places" else self.dtype for name in pointers)
+        function = define("\n    ".join([header, *lines]) + "\n")
+        programs = ceil_div(points, rows) * ceil_div(channels, cols)
+        return Launch(function, dtypes, tuple(scalars.values()), programs, _WARPS)
 
 
 @dataclass(frozen=True)
@@ -83,9 +108,31 @@ class MaxPool:
             places[outputs].masked_fill_(wins, place)
 
     def launch(self) -> Launch:
-        n, _, h, w = self.pooling.pooled_shape
-        dtype = self.pooling.dtype
-        return self.pooling.launch(_forward, (dtype, dtype, torch.int8), n * h * w)
+        pooling = self.pooling
+        (high, wide), step, padding = pooling.window, pooling.step, pooling.padding
+        body = [
+            f"top, left = row * {step[0]} - {padding[0]}, col * {step[1]} - {padding[1]}",
+            "corner = x + in_x + top * x_h + left * x_w",
+            # Where all is -inf nothing wins, and the first place that is no padding stands.
+            f"place = (tl.maximum(-top, 0) * {wide} + tl.maximum(-left, 0)).to(tl.int32)",
+        ]
+        for place, (i, j) in enumerate(itertools.product(range(high), range(wide))):
+            inside = f"(top >= {-i}) & (top + {i} < height) & (left >= {-j}) & (left + {j} < width)"
+            at = f"corner + ({i} * x_h + {j} * x_w)"
+            body.append(f"v{place} = tl.load({at}, mask & {inside}, float('-inf')).to(tl.float32)")
+        body += ["best = v0", "place += tl.zeros(best.shape, tl.int32)"]
+        for place in range(1, high * wide):
+            body.append(f"place = tl.where(v{place} > best, {place}, place)")
+            body.append(f"best = tl.maximum(best, v{place}, tl.PropagateNan.ALL)")
+        # Arithmetic bounds this kernel, and looking for NaN at every place would double it.
+        body.append("if tl.max((best != best).to(tl.int32)):")
+        body += [f"    place = tl.where(v{k} != v{k}, {k}, place)" for k in range(high * wide)]
+        body += [
+            "at = in_pooled + row * pooled_h + col * pooled_w",
+            "tl.store(pooled + at, best, mask)",
+            "tl.store(places + at, place.to(tl.int8), mask)",
+        ]
+        return pooling.launch(("x", "pooled", "places"), body, pooling.pooled_shape[2:])
 
 
 @dataclass(frozen=True)
@@ -106,76 +153,33 @@ class MaxPoolBackward:
             result[inputs].add_(torch.where(places[outputs] == place, gradient[outputs], 0))
 
     def launch(self) -> Launch:
-        n, _, h, w = self.pooling.shape
-        dtype = self.pooling.dtype
-        return self.pooling.launch(_backward, (dtype, torch.int8, dtype), n * h * w)
+        """A point is a cell of one step by one step of the padded input.
 
-
-# fmt: off
-def _forward(
-    x: tl.tensor, out: tl.tensor, places: tl.tensor,
-    pixels: tl.tensor, channels: tl.tensor, height: tl.tensor, width: tl.tensor,
-    out_height: tl.tensor, out_width: tl.tensor,
-    x_n: tl.tensor, x_h: tl.tensor, x_w: tl.tensor,
-    out_n: tl.tensor, out_h: tl.tensor, out_w: tl.tensor, x_c: tl.tensor, out_c: tl.tensor,
-    KH: tl.constexpr, KW: tl.constexpr, SH: tl.constexpr, SW: tl.constexpr,
-    PH: tl.constexpr, PW: tl.constexpr, UNIT: tl.constexpr, LAST: tl.constexpr,
-    WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:
-    # fmt: on
-    program = tl.program_id(0).to(tl.int64) if WIDE else tl.program_id(0)
-    blocks = (channels * UNIT + COLS - 1) // COLS
-    c = program % blocks * COLS + tl.arange(0, COLS)[None, :]
-    pixel = program // blocks * ROWS + tl.arange(0, ROWS)[:, None]
-    w, h, n = pixel % out_width, pixel // out_width % out_height, pixel // out_width // out_height
-    mask = (pixel < pixels) & (c < channels * UNIT)
-
-    best = tl.full([ROWS, COLS], float("-inf"), tl.float32)
-    top, left = h * SH - PH, w * SW - PW
-    place = (tl.maximum(-top, 0) * KW + tl.maximum(-left, 0)).to(tl.int32)
-    place += tl.zeros([ROWS, COLS], tl.int32)
-    for i in tl.static_range(KH):
-        for j in tl.static_range(KW):
-            inside = (top + i >= 0) & (top + i < height) & (left + j >= 0) & (left + j < width)
-            at = (n * x_n + (top + i) * x_h + (left + j) * x_w) * UNIT + (c if LAST else c * x_c)
-            value = tl.load(x + at, mask & inside).to(tl.float32)
-            wins = inside & ((value > best) | (value != value))
-            best = tl.where(wins, value, best)
-            place = tl.where(wins, i * KW + j, place)
-    at = (n * out_n + h * out_h + w * out_w) * UNIT + (c if LAST else c * out_c)
-    tl.store(out + at, best, mask)
-    tl.store(places + at, place.to(tl.int8), mask)
-
-
-# fmt: off
-def _backward(
-    gradient: tl.tensor, places: tl.tensor, result: tl.tensor,
-    pixels: tl.tensor, channels: tl.tensor, height: tl.tensor, width: tl.tensor,
-    out_height: tl.tensor, out_width: tl.tensor,
-    x_n: tl.tensor, x_h: tl.tensor, x_w: tl.tensor,
-    out_n: tl.tensor, out_h: tl.tensor, out_w: tl.tensor, x_c: tl.tensor, out_c: tl.tensor,
-    KH: tl.constexpr, KW: tl.constexpr, SH: tl.constexpr, SW: tl.constexpr,
-    PH: tl.constexpr, PW: tl.constexpr, UNIT: tl.constexpr, LAST: tl.constexpr,
-    WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:
-    # fmt: on
-    program = tl.program_id(0).to(tl.int64) if WIDE else tl.program_id(0)
-    blocks = (channels * UNIT + COLS - 1) // COLS
-    c = program % blocks * COLS + tl.arange(0, COLS)[None, :]
-    pixel = program // blocks * ROWS + tl.arange(0, ROWS)[:, None]
-    w, h, n = pixel % width, pixel // width % height, pixel // width // height
-    mask = (pixel < pixels) & (c < channels * UNIT)
-
-    total = tl.zeros([ROWS, COLS], tl.float32)
-    for up in tl.static_range((KH + SH - 1) // SH):
-        for back in tl.static_range((KW + SW - 1) // SW):
-            row, col = (h + PH) // SH - up, (w + PW) // SW - back
-            i, j = h + PH - row * SH, w + PW - col * SW
-            covers = (row >= 0) & (row < out_height) & (col >= 0) & (col < out_width)
-            covers = covers & (i < KH) & (j < KW)
-            at = (n * out_n + row * out_h + col * out_w) * UNIT + (c if LAST else c * out_c)
-            place = tl.load(places + at, mask & covers)
-            value = tl.load(gradient + at, mask & covers).to(tl.float32)
-            total += tl.where(covers & (place == i * KW + j), value, 0.0)
-    at = (n * x_n + h * x_h + w * x_w) * UNIT + (c if LAST else c * x_c)
-    tl.store(result + at, total, mask)
+        All its inputs lie in the same few windows, at places that are known when compiling.
+        """
+        pooling = self.pooling
+        (high, wide), step, padding = pooling.window, pooling.step, pooling.padding
+        windows = list(itertools.product(*map(range, map(ceil_div, pooling.window, step))))
+        body = []
+        for up, back in windows:
+            body += [
+                f"exists = mask & (row >= {up}) & (row - {up} < pooled_height)",
+                f"exists = exists & (col >= {back}) & (col - {back} < pooled_width)",
+                f"at = in_pooled + (row - {up}) * pooled_h + (col - {back}) * pooled_w",
+                f"place{up}_{back} = tl.load(places + at, exists, -1).to(tl.int32)",
+                f"value{up}_{back} = tl.load(pooled + at, exists).to(tl.float32)",
+            ]
+        for i, j in itertools.product(*map(range, step)):
+            taps = ((up, back, i + up * step[0], j + back * step[1]) for up, back in windows)
+            shares = [
+                f"tl.where(place{up}_{back} == {y * wide + x}, value{up}_{back}, 0.0)"
+                for up, back, y, x in taps
+                if y < high and x < wide
+            ]
+            body += [
+                f"h, w = row * {step[0]} + {i - padding[0]}, col * {step[1]} + {j - padding[1]}",
+                "inside = mask & (h >= 0) & (h < height) & (w >= 0) & (w < width)",
+                f"tl.store(x + in_x + h * x_h + w * x_w, {' + '.join(shares) or 0.0}, inside)",
+            ]
+        cells = [ceil_div(n + pad, by) for n, pad, by in zip(pooling.shape[2:], padding, step)]
+        return pooling.launch(("pooled", "places", "x"), body, cells)

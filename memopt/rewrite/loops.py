@@ -88,16 +88,18 @@ def _is_padded(ref: Ref, groups: list[list[tuple[int, int]]]) -> bool:
 def _roles(nest: Nest, refs: Sequence[Ref]) -> tuple[list[int], list[int], list[int]]:
     """Batch, row and column dimensions, each outermost first in a whole operand's memory."""
 
-    def is_whole(ref: Ref) -> bool:
-        return ref.storage is not None and all(ref.strides)
+    def rank(ref: Ref) -> tuple[bool, bool]:
+        # A tile serves one layout along its rows and one along its columns, but none across tiles.
+        whole = ref.storage is not None and all(ref.strides)
+        return whole, whole and all(ref.strides[dim] > min(ref.strides) for dim in down)
 
-    outs = [s.out for s in nest.statements if s.out in refs]
-    major = max([*outs, *refs], key=is_whole).strides
-    order = sorted(range(len(nest.shape)), key=lambda dim: -(major[dim] or math.inf))
     across = frozenset[int]().union(
         *(constant_dims(s.out) for s in nest.statements if not s.splits)
     )
     down = frozenset[int]().union(*(constant_dims(s.out) for s in nest.statements if s.splits))
+    outs = [s.out for s in nest.statements if s.out in refs]
+    major = max([*outs, *refs], key=rank).strides
+    order = sorted(range(len(nest.shape)), key=lambda dim: -(major[dim] or math.inf))
     if down and not across:
         innermost = max(order.index(dim) for dim in down)
         across = frozenset(order[innermost + 1 :])

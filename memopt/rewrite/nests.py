@@ -15,6 +15,7 @@ from ..strides import Dims
 
 MAX_STATEMENTS = 64
 MAX_OPERANDS = 24
+_LONG_ROW = 512
 
 # For each new dimension: the old one that it is part of, if any, and the size of its inner parts.
 _Mapping = list[tuple[int | None, int]]
@@ -93,7 +94,24 @@ def merge(first: Nest, first_link: Ref, second: Nest, second_link: Ref) -> Nest 
         statements = _remap(statements, [(piece[0], piece[1]) for piece in pieces])
     statements += _remap(second.statements, [(None if p[2] < 0 else p[2], p[3]) for p in pieces])
     merged = Nest(shape, statements)
+    if _gathers(merged) and not (_gathers(first) or _gathers(second)):
+        return None
     return merged if _is_one_kernel(merged) else None
+
+
+def _gathers(nest: Nest) -> bool:
+    """Whether a program holds a few long rows, and some operand lies across them.
+
+    Such a kernel reaches a fifth of the bandwidth, so a transposing copy is better by itself.
+    """
+    across = {d for s in nest.statements if s.reduce and not s.splits for d in constant_dims(s.out)}
+    if math.prod(nest.shape[dim] for dim in across) < _LONG_ROW:
+        return False
+    refs = (ref for s in nest.statements for ref in (s.out, *s.inputs))
+    return any(
+        ref.storage is not None and 0 < min(ref.strides) < min(ref.strides[d] for d in across)
+        for ref in refs
+    )
 
 
 def _is_one_kernel(nest: Nest) -> bool:

@@ -21,7 +21,7 @@ from memopt.rewrite.loops import kernel_of
 def everything(conv, norm, layer_norm, head, x, target):
     y = F.max_pool2d(F.silu(norm(conv(x))), 3, 2, 1)
     y = F.avg_pool2d(torch.cat([y, y.tanh(), F.elu(y)], 1), 2).permute(0, 2, 3, 1)
-    y = layer_norm(F.gelu(y) + F.softplus(y)).softmax(-1)
+    y = layer_norm(F.gelu(F.dropout(y)) + F.softplus(y)).softmax(-1)
     y = y.sin().abs().sqrt().log().clamp(-1, 1) * F.hardswish(y)
     y = y.masked_fill(
         torch.logical_or(y == 0, torch.logical_and(y >= 1, (y != 2).logical_not())), 1
@@ -43,7 +43,8 @@ def compile_all(architecture):
     used = {value.op for kernel in kernels for value in getattr(kernel, "values", ())}
     assert used >= {*PRIMITIVES, "sum", "max"}, {*PRIMITIVES} - used
     families = {"loop", "cat", "max_pool", "max_pool_backward", "log_sum_exp"}
-    assert {kernel.name for kernel in kernels} == families
+    families |= {"pack_bits", "unpack_bits"}
+    assert (found := {kernel.name for kernel in kernels}) == families, found ^ families
     for kernel in kernels:
         assert launch.compile_for(kernel.launch(), architecture).asm["cubin"]
 

@@ -5,12 +5,13 @@ import math
 
 import pytest
 import torch
-from compare import Lambda, assert_matches_eager, step_names
+from compare import Lambda, assert_matches_eager, assert_planned, observe, step_names
 from torch import nn
 from torch.nn import functional as F
 
 import memopt
 from memopt.ir import Form
+from memopt.rewrite.loops import kernel_of
 from memopt.rewrite.rules.matmul import product_in_parts
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -165,7 +166,9 @@ def test_cross_entropy_options(device, kernels, options):
 
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("window", [(3, 2, 1), (2, 2, 0), ((3, 2), (1, 3), (1, 0))], ids=str)
+@pytest.mark.parametrize(
+    "window", [(3, 2, 1), (2, 2, 0), ((3, 2), (1, 3), (1, 0)), (1, 2, 0)], ids=str
+)
 def test_max_pool_breaks_ties_as_aten_does(device, kernels, window, dtype, layout):
     x = torch.randint(-2, 2, (3, 20, 11, 13), device=device).to(dtype, memory_format=layout)
     x[0, 0, 4, 4] = math.nan
@@ -348,3 +351,39 @@ def test_misaligned_inputs(device, kernels):
         x = data[start : start + 4096]
         torch.testing.assert_close(model(x), x.sigmoid() * x)
     assert memopt.status(model).planned_calls == 4
+
+
+def saved_bytes(model):
+    (plan,) = memopt.status(model).plans
+    schedule = plan.schedule
+    kept = (t for t in schedule.tensors if t.start < schedule.boundary < t.stop - 1)
+    return sum(tensor.storage.nbytes for tensor in kept if tensor.role != "output")
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_a_relu_before_pooling_saves_one_bit_an_element(device, kernels, layout):
+    model = nn.Sequential(nn.Conv2d(4, 24, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)).to(device)
+    x = torch.randn(3, 4, 34, 38, device=device).contiguous(memory_format=layout)
+    ours = assert_matches_eager(model, x, kernels=kernels, budget=1 << 30)
+    elements = 3 * 24 * 34 * 38
+    assert "unpack_bits" in step_names(ours)
+    assert saved_bytes(ours) <= elements // 8 + elements // 4 + 2 * x.nbytes
+
+
+def test_packed_dropout_masks_are_eagers(device, kernels):
+    model = nn.Sequential(*(m for _ in range(6) for m in (nn.Dropout(0.3), nn.LeakyReLU())))
+    x = torch.randn(264, 257, device=device)
+    ours = memopt.optimize(copy.deepcopy(model), kernels=kernels, budget="min")
+    torch.testing.assert_close(observe(ours, [x]), observe(model, [x]))
+    assert_planned(ours)
+    assert step_names(ours).count("pack_bits") >= 6
+
+
+@pytest.mark.parametrize("side", [41, 97], ids=["a row a program", "partial sums"])
+def test_a_transposing_copy_before_a_sum_reads_in_runs(device, kernels, side):
+    x = torch.randn(2, 24, side, side, device=device).contiguous(memory_format=torch.channels_last)
+    model = Lambda(lambda x: ((y := x.contiguous()), y.sum((2, 3))))
+    ours = assert_matches_eager(model, x, kernels=kernels)
+    loop, _ = kernel_of(memopt.status(ours).plans[0].schedule.steps[0].op)
+    assert not loop.reduces_across
+    assert {loop.rows[-1], loop.cols[-1]} == {24, side * side}

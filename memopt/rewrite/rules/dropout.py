@@ -1,12 +1,13 @@
 """Dropout. ATen draws the mask, so the random stream is eager's. Applying it is a loop."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import fx
 
 from ...ir import View
-from .. import library
+from .. import bit_masks, library
 from ..builder import Builder
 from ..terms import term, varying
 from .registry import elementwise, rule
@@ -27,6 +28,10 @@ def dropout(b: Builder, node: fx.Node, x: View, p: float, train: bool | None) ->
     mask = b.new(x.shape, torch.bool, traced_mask.stride())
     scratch = x.nbytes * (1 if b.device.type == "cuda" else 2)
     b.call(_draw_mask, (traced, p), mask, once=True, effect=True, scratch=scratch)
+    if mask.numel == mask.storage.nbytes and bit_masks.worth_packing(mask.numel):
+        # What is drawn cannot be drawn again, but this copy can be dropped and unpacked anew.
+        copy = bit_masks.unpack(b, bit_masks.pack(b, mask.storage))
+        mask = dataclasses.replace(mask, storage=copy)
     return b.map(term(traced) * mask * varying(1 / (1 - p)), x.dtype), mask
 
 

@@ -41,7 +41,10 @@ def forward(
         return None
     if not b.can_fuse(x) or x.dtype not in FLOATS or len(x.shape) != 4:
         return None
-    if pair(dilation) != (1, 1) or math.prod(pair(window)) > MAX_WINDOW:
+    if (
+        pair(dilation) != (1, 1)
+        or max(math.prod(pair(each or 1)) for each in (window, step)) > MAX_WINDOW
+    ):
         return None
     shape = tuple(node.meta["val"][0].shape)
     strides = _layout(x)(shape)
