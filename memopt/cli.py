@@ -6,6 +6,7 @@ line, for a subcommand that launches itself again.
 """
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
@@ -13,7 +14,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-import torch
+from .report.meter import is_out_of_memory
 
 COMMANDS = {
     "profile": ("memopt.report.command", "report a model's memory, with and without memopt"),
@@ -21,12 +22,21 @@ COMMANDS = {
     "classify": ("memopt.resnet.commands.classify", "print the five likeliest classes of images"),
     "extract": ("memopt.resnet.commands.extract", "write the features of images to a file"),
 }
-USER_ERRORS = (ValueError, OSError, ImportError, torch.OutOfMemoryError)
+USER_ERRORS = (ValueError, OSError, ImportError)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def budget(text: str) -> float | int | str:
+    """The type of a `--budget`. A bare 1 is all of eager's memory, and not one byte."""
+    if text.isdecimal() and text != "1":
+        return int(text)
+    with contextlib.suppress(ValueError):
+        return float(text)
+    return text
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -43,7 +53,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             module = importlib.import_module(module_name)
             module.configure(subparser)
             subparser.set_defaults(run=module.run, argv=argv)
-    return parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:  # argparse would point to the top level's help, which lists no flags
+        subparsers.choices[args.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+    return args
 
 
 def _describe(error: BaseException) -> str:
@@ -66,8 +79,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except USER_ERRORS as error:
-        if os.environ.get("MEMOPT_TRACEBACK"):
+    except Exception as error:
+        expected = isinstance(error, USER_ERRORS) or is_out_of_memory(error)
+        if not expected or os.environ.get("MEMOPT_TRACEBACK"):
             raise
         print(f"memopt: error: {_describe(error)}", file=sys.stderr)
         return 1

@@ -3,15 +3,13 @@
 import difflib
 import importlib
 import inspect
-import os
-import pkgutil
 import re
-import sys
 from typing import NamedTuple
 
 from torch import nn
 
 from .. import resnet
+from ..resnet.factory import call_factory
 
 FORMS = (
     "a built-in (resnet50, preresnet200, cifar-resnet110, cifar-preresnet1001 and other depths), "
@@ -33,7 +31,7 @@ def build(name: str) -> Named:
     if not (colon and source and member):
         raise ValueError(f"Unknown model {name!r}. Give {FORMS}.")
     if source not in ("torchvision", "timm"):
-        return Named(_from_factory(name))
+        return Named(call_factory(name))
     try:
         library = importlib.import_module(
             "torchvision.models" if source == "torchvision" else source
@@ -45,21 +43,11 @@ def build(name: str) -> Named:
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
         raise ValueError(f"{source} has no model {member!r}.{hint}")
     if source == "timm":
-        model = library.create_model(member)
+        try:
+            model = library.create_model(member)
+        except RuntimeError as error:  # an unknown tag after the dot
+            raise ValueError(f"timm cannot make {member!r}: {error}") from error
         return Named(model, model.default_cfg.get("input_size", (224,))[-1])
     builder = library.get_model_builder(member)
     backbone = "weights_backbone" in inspect.signature(builder).parameters
     return Named(builder(**{"weights_backbone": None} if backbone else {}))
-
-
-def _from_factory(name: str) -> nn.Module:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # `python -m memopt` looks there; the script should too
-    try:
-        found = pkgutil.resolve_name(name)
-        model = found if isinstance(found, nn.Module) else found()
-    except Exception as error:  # the user's own code may raise anything
-        raise ValueError(f"Cannot make {name}: {type(error).__name__}: {error}") from error
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
-    return model

@@ -1,56 +1,81 @@
 """A user's own network, named as `package.module:function`."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from torch import nn
 
-from memopt.resnet.options import Options
+from memopt.resnet.options import Options, is_factory
+
+_Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
-def call_factory(name: str, options: Options) -> nn.Module:
-    """Pass `num_classes` if the factory accepts it, else the options if it needs an argument."""
-    factory = _resolve(name)
-    signature = inspect.signature(factory)
-    if _accepts(signature, num_classes=options.n_classes):
-        model = factory(num_classes=options.n_classes)
-    elif _accepts(signature):
-        model = factory()
-    elif _accepts(signature, options):
-        model = factory(options)
-    else:
-        raise ValueError(f"{name} must take num_classes, the options, or no argument.")
+def call_factory(name: str, options: Options | None = None) -> nn.Module:
+    """The name may also stand for a module that is already built."""
+    found = _resolve(name)
+    if isinstance(found, nn.Module):
+        return found
+    if not callable(found):
+        raise ValueError(f"{name} is a {type(found).__name__}, not a function.")
+    args, kwargs = ((), {}) if options is None else _arguments(name, found, options)
+    try:
+        model = found(*args, **kwargs)
+    except Exception as error:  # the user's own code may raise anything
+        raise ValueError(f"Cannot make {name}: {type(error).__name__}: {error}") from error
     if not isinstance(model, nn.Module):
         raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
     return model
 
 
-def _accepts(signature: inspect.Signature, *args: object, **kwargs: object) -> bool:
+@contextlib.contextmanager
+def blaming(net_type: str, shape: Sequence[int]) -> Iterator[None]:
+    """A user's network that fails on a batch is bad input. A built-in one that does is a bug."""
     try:
-        signature.bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
+        yield
+    except Exception as error:
+        if not is_factory(net_type) or isinstance(error, torch.OutOfMemoryError):
+            raise
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ValueError(
+            f"{net_type} fails on a batch of shape {tuple(shape)}: {type(error).__name__}: "
+            f"{cause}. If it needs images of another size, give --image-size."
+        ) from error
 
 
-def _resolve(name: str) -> Callable[..., object]:
+def _arguments(name: str, factory: Callable[..., object], options: Options) -> _Arguments:
+    """`num_classes` if the factory accepts it, else the options if it needs an argument."""
+    offers: list[_Arguments] = [
+        ((), {"num_classes": options.n_classes}),
+        ((), {}),
+        ((options,), {}),
+    ]
+    for args, kwargs in offers:
+        with contextlib.suppress(TypeError):
+            inspect.signature(factory).bind(*args, **kwargs)
+            return args, kwargs
+    raise ValueError(f"{name} must take num_classes, the options, or no argument.")
+
+
+def _resolve(name: str) -> object:
     module_name, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in f"{module_name}.{attribute}".split(".")):
-        raise ValueError(f"net_type {name!r} is not of the form package.module:function.")
+        raise ValueError(f"{name!r} is not of the form package.module:function.")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # `python -m memopt` looks there; the script should too
     try:
         module = importlib.import_module(module_name)
-    except ImportError as error:
-        raise ImportError(f"Cannot import net_type {name}: {error}.") from error
+    except Exception as error:
+        hint = " Leave .py out." if module_name.endswith(".py") else ""
+        raise ImportError(
+            f"Cannot import {module_name}: {type(error).__name__}: {error}.{hint}"
+        ) from error
     try:
-        factory = functools.reduce(getattr, attribute.split("."), module)
+        return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError as error:
-        raise ValueError(f"Cannot find net_type {name}: {error}.") from error
-    if not callable(factory):
-        raise ValueError(f"net_type {name} is a {type(factory).__name__}, not a function.")
-    return factory
+        raise ValueError(f"Cannot find {name}: {error}.") from error

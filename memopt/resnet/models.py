@@ -1,5 +1,7 @@
 """ResNets and pre-activation ResNets, for classification and for segmentation."""
 
+import math
+import numbers
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -137,6 +139,14 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.")
 
 
+def integer(name: str, value: object, least: float = -math.inf) -> int:
+    """As a built-in int, which a checkpoint can hold."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        bound = "" if least == -math.inf else f" of at least {least}"
+        raise ValueError(f"{name} must be an integer{bound}, not {value!r}.")
+    return int(value)
+
+
 def build(
     net_type: str = "resnet",
     dataset: str = "imagenet",
@@ -151,13 +161,11 @@ def build(
     defaults = DATASETS[dataset]
     shortcut_type = shortcut_type or defaults.shortcut_type
     check_choice("shortcut_type", shortcut_type, SHORTCUT_TYPES)
-    if n_classes is not None and n_classes < 1:
-        raise ValueError(f"n_classes must be at least 1, not {n_classes}.")
     return ResNet(
         defaults.family,
-        defaults.depth if depth is None else depth,
+        defaults.depth if depth is None else integer("depth", depth),
         shortcut_type,
-        n_classes or defaults.n_classes,
+        defaults.n_classes if n_classes is None else integer("n_classes", n_classes, 1),
         preactivation=net_type == "preresnet",
         dense=dataset == "segmentation",
     )

@@ -1,11 +1,13 @@
 """Every setting of a run, checked once."""
 
 import math
+import numbers
 import os
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from memopt.resnet.models import DATASETS, NET_TYPES, SHORTCUT_TYPES, check_choice
+from memopt.plan.budget import Budget
+from memopt.resnet.models import DATASETS, NET_TYPES, SHORTCUT_TYPES, check_choice, integer
 
 PathLike = str | os.PathLike[str]
 CUDNN_MODES = ("fastest", "default", "deterministic")
@@ -21,7 +23,10 @@ _MINIMA = {
     "image_size": 1,
     "depth": 0,
     "n_classes": 1,
+    "ignore_label": -math.inf,
 }
+_PATHS = ("data", "resume", "retrain", "optim_state", "save")
+_SWITCHES = ("reset_classifier", "share_grad_input", "optnet", "test_only", "ten_crop")
 _MEMORY = ("share_grad_input", "optnet", "budget")
 # These say how one invocation starts and where it runs, so a resumed run does not inherit them.
 _PER_INVOCATION = (
@@ -89,13 +94,20 @@ class Options:
         if self.net_type is not None and not is_factory(self.net_type):
             check_choice("net_type", self.net_type, (*NET_TYPES, "package.module:function"))
         for name, least in _MINIMA.items():
-            value = getattr(self, name)
-            if value is not None and (not isinstance(value, int) or value < least):
-                raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+            value, default = getattr(self, name), getattr(Options, name)
+            if value is not None or default is not None:
+                object.__setattr__(self, name, integer(name, value, least))
         for name in ("lr", "momentum", "weight_decay"):
             value = getattr(self, name)
-            if not 0 <= value < math.inf:
-                raise ValueError(f"{name} must be finite and not negative, not {value!r}.")
+            if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+                raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+        for name in _SWITCHES:
+            if (value := getattr(self, name)) not in (None, True, False):
+                raise ValueError(f"{name} must be True or False, not {value!r}.")
+        for name in _PATHS:
+            if not isinstance(value := getattr(self, name), str | os.PathLike | None):
+                raise ValueError(f"{name} must be a path, not a {type(value).__name__}.")
+        Budget.parse(self.budget)
         if self.share_grad_input and self.optnet:
             raise ValueError("share_grad_input and optnet select different plans: choose one.")
         if self.ten_crop and self.dataset == "segmentation":
@@ -103,13 +115,13 @@ class Options:
 
 
 def is_factory(net_type: str | None) -> bool:
-    return net_type is not None and ":" in net_type
+    return isinstance(net_type, str) and ":" in net_type
 
 
 def to_record(options: Options) -> dict[str, Any]:
     """Plain values for a checkpoint, with paths that hold in any working directory."""
     record = asdict(options)
-    for name in ("data", "resume", "retrain", "optim_state", "save"):
+    for name in _PATHS:
         if record[name] is not None:
             record[name] = os.path.abspath(record[name])
     return record

@@ -17,6 +17,8 @@ def setup(options: Options) -> tuple[nn.Module, nn.Module]:
     The weights come from `options.resume`, else from `options.retrain`, else are new. The memory
     options apply last, so they hold wherever the weights came from.
     """
+    if not isinstance(options, Options):
+        raise TypeError(f"options must be a memopt.resnet.Options; got {type(options).__name__}")
     start = read_start(options)
     if options.resume is not None and start is not None and start.checkpoint is not None:
         options = inherit_memory(options, start.checkpoint.options)

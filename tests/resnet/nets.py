@@ -26,6 +26,21 @@ def softmax_last():
     return nn.Sequential(*_body(), nn.Linear(8, 3), nn.Softmax(1))
 
 
+def broken():
+    return {}["weights"]
+
+
+def greyscale():
+    return nn.Conv2d(1, 3, 1)
+
+
+def frozen(num_classes):
+    return tiny(num_classes).requires_grad_(False)
+
+
+built = nn.Tanh()  # has no weights: drawing them on import would shift a seeded run
+
+
 def not_a_module():
     return "net"
 

@@ -69,6 +69,7 @@ def test_bad_input_gets_one_line(cli, trained):
     assert "features.npz exists" in cli.error("extract", trained, image, *TINY)
     assert Path("features.npz").read_text() == "precious"
     assert "does not exist" in cli.error("extract", trained, image, *TINY, "-o", "gone/f.npz")
+    assert "is a folder" in cli.error("extract", trained, image, *TINY, "-o", "photos")
     assert "gone.jpg does not exist" in cli.error("classify", trained, image, "gone.jpg", *TINY)
     assert "gone.pt does not exist" in cli.error("classify", "gone.pt", image)
     assert "holds no images" in cli.error("classify", trained, "checkpoints", *TINY)

@@ -78,6 +78,6 @@ def test_training_runs_planned_and_the_savings_survive_a_resume(cli, quick):
     assert "planned_calls" not in cli.log()[-1]
 
 
-@pytest.mark.parametrize("budget", ["2KiB", "lots", "1"])
+@pytest.mark.parametrize("budget", ["2KiB", "lots", "25"])
 def test_a_budget_that_cannot_hold_gets_one_line(cli, quick, budget):
     assert "budget" in cli.error("train", *quick, "--budget", budget)

@@ -44,7 +44,15 @@ def test_impossible_depth(dataset, depth):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"net_type": "vgg"}, {"dataset": "mnist"}, {"shortcut_type": "D"}, {"n_classes": 0}]
+    "bad",
+    [
+        {"net_type": "vgg"},
+        {"dataset": "mnist"},
+        {"shortcut_type": "D"},
+        {"n_classes": 0},
+        {"n_classes": 2.5},
+        {"depth": 50.0},
+    ],
 )
 def test_bad_argument_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):

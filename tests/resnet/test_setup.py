@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -52,6 +53,13 @@ def test_cudnn_modes(mode, flags):
         {"batch_size": 0},
         {"depth": "50"},
         {"lr": math.nan},
+        {"lr": "0.1"},
+        {"batch_size": None},
+        {"ignore_label": 0.5},
+        {"optnet": "false"},
+        {"net_type": nn.Linear},
+        {"retrain": {}},
+        {"budget": "lots"},
         {"optnet": True, "share_grad_input": True},
         {"ten_crop": True, "dataset": "segmentation"},
     ],
@@ -59,6 +67,15 @@ def test_cudnn_modes(mode, flags):
 def test_bad_options_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         Options(**bad)
+
+
+def test_a_numpy_count_becomes_an_int():
+    assert type(Options(n_classes=np.int64(3)).n_classes) is int
+
+
+def test_setup_takes_only_options():
+    with pytest.raises(TypeError, match=r"must be a memopt\.resnet\.Options; got dict"):
+        setup({"depth": 18})
 
 
 @pytest.mark.parametrize("net_type", ["resnet", "preresnet"])
@@ -161,6 +178,7 @@ def test_factories_get_what_they_ask_for():
     assert made("resnet.nets:tiny", n_classes=5)[-1].out_features == 5
     assert made("resnet.nets:from_options", depth=7)[-1].in_features == 7
     assert made("resnet.nets:two_outputs", reset_classifier=True, n_classes=4)[-2].out_features == 4
+    assert isinstance(made("resnet.nets:built"), nn.Tanh)
     theirs = made("torchvision.models:resnet18", n_classes=5)
     assert isinstance(theirs, torchvision.models.ResNet)
     assert theirs.fc.out_features == 5
@@ -169,6 +187,12 @@ def test_factories_get_what_they_ask_for():
 def test_a_factory_is_found_in_the_working_directory(tmp_path):
     (tmp_path / "net_beside_me.py").write_text("from torch import nn\nmake = lambda: nn.Tanh()")
     assert isinstance(setup(Options(net_type="net_beside_me:make"))[0], nn.Tanh)
+
+
+def test_a_factorys_file_that_does_not_parse(tmp_path):
+    (tmp_path / "half_written.py").write_text("def make(:")
+    with pytest.raises(ImportError, match=r"SyntaxError.*half_written\.py, line 1"):
+        setup(Options(net_type="half_written:make"))
 
 
 def test_the_segmentation_criterion_leaves_out_the_ignore_label():

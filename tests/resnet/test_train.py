@@ -43,7 +43,9 @@ def test_old_and_new_spellings_agree():
     assert parse("-data d -nEpochs 0 -nClasses 0") == Options(data="d")
 
 
-@pytest.mark.parametrize(("text", "value"), [("0.25", 0.25), ("4096", 4096), ("6GiB", "6GiB")])
+@pytest.mark.parametrize(
+    ("text", "value"), [("0.25", 0.25), ("1", 1.0), ("4096", 4096), ("6GiB", "6GiB")]
+)
 def test_a_budget_keeps_its_type(text, value):
     budget = parse(f"--budget {text}").budget
     assert (budget, type(budget)) == (value, type(value))
@@ -140,8 +142,12 @@ def test_a_terminal_gets_a_progress_bar(cli, quick, monkeypatch):
         ("--net-type resnet.nets:softmax_last --reset-classifier", "(Softmax), is not a linear"),
         ("--net-type resnet.nets:two_outputs", "scores of shape (8, 3), not shape (8, 2)"),
         ("--net-type resnet.nets:not_a_module", "returned a str"),
-        ("--net-type resnet.nets:absent", "Cannot find net_type"),
-        ("--net-type no_such_package:net", "Cannot import net_type"),
+        ("--net-type resnet.nets:absent", "Cannot find resnet.nets:absent"),
+        ("--net-type no_such_package:net", "Cannot import no_such_package"),
+        ("--net-type resnet.nets:broken", "Cannot make resnet.nets:broken: KeyError"),
+        ("--net-type resnet.nets:greyscale", "fails on a batch of shape (8, 3, 16, 16)"),
+        ("--net-type resnet.nets:frozen", "nothing can train"),
+        ("--image-size 100000000 --n-gpu 0", "allocate"),
         ("--net-type nets/mine.py:net", "not of the form package.module:function"),
         ("--n-classes 2", "the data has 3 classes"),
         ("--n-gpu 64", "--n-gpu is 64, but this machine has"),
@@ -149,7 +155,7 @@ def test_a_terminal_gets_a_progress_bar(cli, quick, monkeypatch):
         ("--lr 1e30", "diverged in epoch 1"),
         ("--batch-size many", "invalid int value: 'many'"),
         ("-optnet yes", "expected true or false"),
-        ("--batch 8", "unrecognized arguments"),
+        ("--batch 8", "unrecognized arguments: --batch 8 (see memopt train --help)"),
     ],
 )
 def test_bad_input_gets_one_line(cli, quick, tmp_path, flags, message):

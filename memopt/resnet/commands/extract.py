@@ -23,13 +23,15 @@ def run(args: argparse.Namespace) -> None:
     require("memopt extract", "torchvision", "rich")
     from memopt.resnet.inference import apply, find_images, load_classifier
 
+    if not args.output.parent.is_dir():
+        raise FileNotFoundError(f"The folder {args.output.parent} does not exist.")
+    if args.output.is_dir():
+        raise IsADirectoryError(f"{args.output} is a folder: name a file as --output.")
     if args.output.exists():
         raise FileExistsError(f"{args.output} exists: delete it, or choose another --output.")
     paths = find_images(args.images)
     classifier = load_classifier(args.model, args.net_type, args.n_gpu)
     classifier.drop_last_layer()
-    if not args.output.parent.is_dir():
-        raise FileNotFoundError(f"The folder {args.output.parent} does not exist.")
     with atomic_write(args.output) as file:  # opened first, so that no work is lost to a refusal
         paths, features = apply(classifier, paths, args.batch_size)
         names = np.array([str(path) for path in paths])

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from memopt.cli import budget
 from memopt.resnet.checkpoint import Weights
 from memopt.resnet.extras import require
 from memopt.resnet.network import read_start
@@ -19,15 +20,6 @@ def boolean(text: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
     return text.lower() == "true"
-
-
-def budget(text: str) -> float | int | str:
-    for number in (int, float):
-        try:
-            return number(text)
-        except ValueError:
-            continue
-    return text
 
 
 # Old scripts spell "not set" as none, as an empty string, or as 0.

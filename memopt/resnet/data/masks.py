@@ -67,11 +67,8 @@ def read_class_list(path: Path) -> list[str]:
     """One name a line, from label 0 on."""
     raw = path.read_bytes()
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not Unicode text: save it as UTF-8.") from error
-    if "\0" in text:
+    text = raw.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    if "\N{REPLACEMENT CHARACTER}" in text or "\0" in text:
         raise ValueError(f"{path} is not Unicode text: save it as UTF-8.")
     names = [normal_name(line.strip()) for line in text.splitlines() if line.strip()]
     if not names:

@@ -10,11 +10,11 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
-from memopt.resnet.preprocess import Preprocess
+from memopt.resnet.preprocess import Preprocess, default_preprocess
 
 # How far a small image is shifted, in its own pixels.
 _SHIFT = {"cifar10": 4, "cifar100": 4, "digits": 1}
-_SIDE = {"cifar10": 32, "cifar100": 32, "digits": 8}
+_SIDE = {dataset: default_preprocess(dataset, "cifar").size for dataset in _SHIFT}
 
 
 class Lighting(nn.Module):

@@ -15,6 +15,10 @@ def make_optimizer(
     model: nn.Module, options: Options, resumed: Checkpoint | None
 ) -> torch.optim.SGD:
     """Only the momentum buffers are continued. The settings are always those of the options."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError(
+            "The network has no parameter that requires a gradient: nothing can train."
+        )
     optimizer = torch.optim.SGD(
         model.parameters(),
         options.lr,

@@ -14,7 +14,7 @@ import memopt
 from memopt.resnet.checkpoint import BEST, Checkpoint, Weights
 from memopt.resnet.display import count_skipped, describe, notice
 from memopt.resnet.machine import pick_device
-from memopt.resnet.options import Options, to_record
+from memopt.resnet.options import Options, is_factory, to_record
 from memopt.resnet.prepare import optimize, saves_memory
 from memopt.resnet.training import random_state
 from memopt.resnet.training.assembly import make_trainer
@@ -111,7 +111,7 @@ class Training:
 
     def _headline(self) -> str:
         net, data = self.trainer.architecture, self.trainer.feed.data
-        name = net.net_type if ":" in net.net_type else f"{net.net_type}-{net.depth}"
+        name = net.net_type if is_factory(net.net_type) else f"{net.net_type}-{net.depth}"
         where = str(self.device) if self.world.size == 1 else f"{self.world.size} processes"
         return (
             f"Training {name} on {where}: {len(data.classes)} classes, "

@@ -11,6 +11,7 @@ from memopt.resnet.architecture import Architecture
 from memopt.resnet.data.batches import Batch
 from memopt.resnet.data.feed import Feed
 from memopt.resnet.display import Skipped, progress_bar
+from memopt.resnet.factory import blaming
 from memopt.resnet.machine import Placement
 from memopt.resnet.preprocess import Preprocess
 from memopt.resnet.training.metrics import PixelTally, Tally, peak_memory, reset_peak_memory
@@ -86,7 +87,7 @@ class Trainer:
         images = self.placement.empty_images(batch.pixels.shape)
         self.preprocess.normalise(batch.pixels, out=images)
         targets = batch.targets.to(self.placement.device, non_blocking=True)
-        with self.placement.autocast():
+        with blaming(self.architecture.net_type, images.shape), self.placement.autocast():
             scores = model(images)
         self._check(scores, len(images), targets)
         scores = scores.to(images.dtype)  # a sum over pixels overflows half precision
