@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..plan.budget import Budget
 from ..sizes import format_bytes, parse_bytes
 from ..strides import dense, order_of
-from . import optimizers
+from . import meter, optimizers
 from .optimizers import OptimizerLike
 from .profiling import plan_without_running, resident_bytes
 from .recorder import record_step
-from .request import NeedsData, Request
+from .request import NeedsData, Request, Settings
 from .subject import converted, tensors_in
 
 # What CUDA's caching allocator may reserve around a planned step: the bound that memopt is held to.
@@ -52,15 +53,7 @@ def max_batch_size(
     Raises:
         ValueError: If not even the smallest batch fits.
     """
-    options = {
-        "budget": budget,
-        "sharing": sharing,
-        "inplace": inplace,
-        "offload": offload,
-        "mode": mode,
-        "remove_grads": remove_grads,
-        "kernels": kernels,
-    }
+    options = Settings(budget, sharing, inplace, offload, mode, remove_grads, kernels)._asdict()
     request = Request(model, input_size, example_inputs, example_kwargs, options)
     limit = _limit(memory, request.device)
     extra = optimizers.memory_of(optimizer, request.model, request.device)
@@ -71,6 +64,10 @@ def max_batch_size(
         smallest = 1 if _accepts_one(needs) else 2
         if needs(smallest) <= limit:
             return smallest
+    if needs(smallest) == math.inf:
+        raise ValueError(
+            f"Nothing fits: a batch of {smallest} exceeds the budget, or the device's own memory"
+        )
     raise ValueError(
         f"Nothing fits in {format_bytes(limit)}: a batch of {smallest} needs "
         f"{format_bytes(needs(smallest))}, weights and optimizer state included. Raise memory"
@@ -118,7 +115,12 @@ def _bytes_needed(request: Request, optimizer: optimizers.OptimizerMemory, batch
     resize = functools.partial(_with_batch, batch)
     try:
         planning = plan_without_running(request, resize)
-    except torch.OutOfMemoryError:  # in the forward of a model that needs real values
+    except RuntimeError as error:
+        if not meter.is_out_of_memory(error):
+            raise
+        return math.inf  # in the forward of a model that needs real values
+    # Not so for a fraction, which a small batch may miss and a larger one meet.
+    if Budget.parse(request.options["budget"]).nbytes and planning.shortfall:
         return math.inf
     step = planning.peak if planning.graphs else 0
     if planning.call.eager:  # the plans do not cover it, so count on no saving at all

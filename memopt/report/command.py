@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from ..cli import budget
 from . import catalog
 from .profiling import Profiler
 from .report import WRITERS, write
-from .request import Request
+from .request import Request, Settings
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _OPTIMIZERS: dict[str, Any] = {
@@ -34,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N,C,H,W",
         help=f"repeat it for several inputs (default: {_BATCH} images of the model's usual size)",
     )
-    add("--budget", type=_budget, help="a fraction of eager's memory, a size such as 6GiB, or min")
+    add("--budget", type=budget, help="a fraction of eager's memory, a size such as 6GiB, or min")
     add("--amp", choices=_PRECISIONS, help="run under autocast")
     add("--channels-last", action="store_true", help="convert the model and its input")
     add("--inference", action="store_true", help="eval mode, without gradients")
@@ -52,14 +53,6 @@ def _shape(text: str) -> tuple[int, ...]:
     if len(sizes) < 2 or not all(size.isdecimal() and int(size) for size in sizes):
         raise argparse.ArgumentTypeError(f"give positive sizes, as in 256,3,224,224; got {text!r}")
     return tuple(map(int, sizes))
-
-
-def _budget(text: str) -> float | int | str:
-    if text.isdecimal() and text != "1":
-        return int(text)
-    with contextlib.suppress(ValueError):
-        return float(text)
-    return text
 
 
 def _device(text: str) -> torch.device:
@@ -92,12 +85,8 @@ def run(args: argparse.Namespace) -> None:
             problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
             raise ValueError(f"Cannot write {path}: {problem}.")
     device = args.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    options = {
-        "budget": args.budget,
-        "sharing": args.sharing,
-        "offload": args.offload,
-        "mode": "inference" if args.inference else "training",
-    }
+    mode = "inference" if args.inference else "training"
+    options = Settings(args.budget, args.sharing, offload=args.offload, mode=mode)._asdict()
     autocast = torch.autocast(device.type, _PRECISIONS.get(args.amp), enabled=bool(args.amp))
     with _progress() as announce, autocast:
         model, side = catalog.build(args.model)

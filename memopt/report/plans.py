@@ -18,6 +18,7 @@ from ..driver.gaps import Gaps
 from ..driver.options import Options
 from ..driver.rehearsal import rehearse, untouched
 from ..driver.segment import Segment
+from ..errors import BudgetError
 from ..plan import joint_budget
 from ..plan.budget import Budget
 from ..plan.eager import eager_timeline
@@ -137,8 +138,12 @@ class Planning:
         fixed = max(graph.planner.fixed for graph in self.graphs)
         return self.manager.peaks(self.graphs)[0] - fixed
 
+    @property
+    def shortfall(self) -> BudgetError | None:
+        return self.manager.shortfall(self.graphs) if self.graphs else None
+
     def notes(self) -> Iterator[str]:
-        if self.graphs and (error := self.manager.shortfall(self.graphs)):
+        if error := self.shortfall:
             yield f"{error} This report shows that plan."
         if len(self.graphs) > 1:
             yield (

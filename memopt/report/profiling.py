@@ -1,5 +1,7 @@
 """`profile`: predict a step with and without memopt, and then measure both."""
 
+import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,13 +11,14 @@ from torch import nn
 
 from .. import api
 from ..errors import MemoptWarning
+from ..torch_internals import profiling
 from . import meter, optimizers, records
 from .optimizers import OptimizerLike
 from .plans import Planning
 from .recorder import record_step
 from .records import Side
 from .report import Report
-from .request import NeedsData, Request, describe
+from .request import NeedsData, Request, Settings, describe
 from .subject import Subject, storage_bytes
 from .trace import Trace
 
@@ -47,15 +50,7 @@ def profile(
     """
     if not isinstance(measure, bool):
         raise TypeError(f"measure must be True or False; got {measure!r}")
-    options = {
-        "budget": budget,
-        "sharing": sharing,
-        "inplace": inplace,
-        "offload": offload,
-        "mode": mode,
-        "remove_grads": remove_grads,
-        "kernels": kernels,
-    }
+    options = Settings(budget, sharing, inplace, offload, mode, remove_grads, kernels)._asdict()
     request = Request(model, input_size, example_inputs, example_kwargs, options)
     return Profiler(request, optimizer, measure).report(type(request.model).__name__)
 
@@ -70,6 +65,11 @@ class Profiler:
     ) -> None:
         if measure and request.on_meta:
             raise ValueError("A model on the meta device cannot be run. Pass measure=False")
+        if measure and request.device.type != "cuda" and profiling():
+            raise ValueError(
+                "The CPU's peak cannot be measured while PyTorch's profiler runs. Stop that first, "
+                "or pass measure=False"
+            )
         self.request, self.measure, self.announce = request, measure, announce
         self.optimizer = optimizers.memory_of(optimizer, request.model, request.device)
         self.notes: list[str] = []
@@ -79,9 +79,13 @@ class Profiler:
         with request.leaving_the_model(), warnings.catch_warnings():
             warnings.simplefilter("ignore", MemoptWarning)  # the report says the same
             eager_trace = self._predict_eager()
-            eager_figures = self._attempt("Eager", self._measure_eager)
+            crowded = eager_trace is not None and not self._has_room("Eager", eager_trace.peak)
+            eager_figures = None if crowded else self._attempt("Eager", self._measure_eager)
             self.announce("Planning")
-            planning, figures = self._attempt("memopt", self._measure_memopt) or (self._plan(), ())
+            measured = None
+            if not crowded or self._plan_has_room():
+                measured = self._attempt("memopt", self._measure_memopt)
+            planning, figures = measured or (self._dry_planning, ())
             eager_trace = eager_trace or self._rough_eager(planning)
             trace = planning.trace() if planning.graphs else eager_trace
             self.announce("Planning for other budgets")
@@ -126,7 +130,8 @@ class Profiler:
         self.notes.append("Eager's peak is estimated from the captured graphs, and may be low.")
         return planning.rough_eager_trace()
 
-    def _plan(self) -> Planning:
+    @functools.cached_property
+    def _dry_planning(self) -> Planning:
         planning = plan_without_running(self.request)
         if planning.subject.fake_mode is None:
             self.notes.append(
@@ -135,13 +140,30 @@ class Profiler:
             )
         return planning
 
+    def _has_room(self, side: str, peak: float) -> bool:
+        if not self.measure:
+            return True
+        needed = peak + storage_bytes(self.request.subject(fake=True).inputs)
+        if needed <= meter.room(self.request.device):
+            return True
+        self.notes.append(f"{side} would run out of memory, so its figures are predicted only.")
+        return False
+
+    def _plan_has_room(self) -> bool:
+        """Where eager has none. What the plans do not cover may need as much as eager."""
+        planning = self._dry_planning
+        covered = planning.graphs and not planning.call.eager
+        return self._has_room("memopt", planning.peak if covered else math.inf)
+
     def _attempt(self, side: str, function: Callable[[], Any]) -> Any:
         """Its result, or None if nothing is to be run or it runs out of memory."""
         if not self.measure:
             return None
         try:
             return function()
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not meter.is_out_of_memory(error):
+                raise
             note = f"{side} ran out of memory, so its figures are predicted only."
             self.notes += [note] * (note not in self.notes)
         meter.at_rest(self.request.device)  # only now is the traceback, with its tensors, gone
@@ -149,7 +171,9 @@ class Profiler:
 
     def _measure_eager(self) -> tuple[Any, ...]:
         self.announce("Measuring eager")
-        return _measured(self.request.subject(fake=False))
+        subject = self.request.subject(fake=False)
+        with self.request.running(subject):  # fake tensors let some mistakes through
+            return _measured(subject)
 
     def _measure_memopt(self) -> tuple[Planning, tuple[Any, ...]]:
         planning = Planning(self.request.subject(fake=False), self.request.options, measure=True)

@@ -100,7 +100,7 @@ class Recorder(TorchDispatchMode):
         for index, (tensor, stop) in enumerate(zip(self.tensors, stops)):
             usual = SAVED if tensor.start < boundary < stop else TEMPORARIES
             tensors.append(tensor._replace(stop=stop, category=categories.get(index, usual)))
-        return Trace(steps, tuple(tensors), boundary)
+        return Trace(steps, tuple(tensors), boundary if self.steps else 1)
 
 
 def record_step(subject: Subject) -> Trace:

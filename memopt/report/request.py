@@ -2,21 +2,33 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .. import api
 from ..torch_internals import NEEDS_DATA, FakeTensorMode, quiet_fake_tensors
-from . import plans, subject
+from . import meter, plans, subject
 from .subject import Subject
 
-MODEL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+MODEL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
 
 class NeedsData(Exception):
     """The model looks at the values of tensors, so it cannot run on fake ones."""
+
+
+class Settings(NamedTuple):
+    """The keywords that are passed on to `optimize`."""
+
+    budget: float | int | str | None = None
+    sharing: str = "packed"
+    inplace: bool = True
+    offload: bool | int | str = False
+    mode: str | None = None
+    remove_grads: bool = False
+    kernels: str = "auto"
 
 
 class Request:
@@ -31,12 +43,8 @@ class Request:
         self.model = api.unwrapped(model)
         if isinstance(self.model, torch.jit.ScriptModule):
             raise TypeError("model is TorchScript, which memopt cannot trace. Give its nn.Module")
-        self.input_size, self.inputs, self.kwargs, self.options = (
-            input_size,
-            inputs,
-            kwargs,
-            options,
-        )
+        self.input_size, self.inputs, self.kwargs = input_size, inputs, kwargs
+        self.options = options
         self.device = subject.device_of(self.model, (inputs, kwargs))
         self.shared: set[int] = set()  # parameters that real subjects need no copy of
         self.on_meta = any(parameter.is_meta for parameter in self.model.parameters())
@@ -44,7 +52,7 @@ class Request:
             raise ValueError(
                 "Give input_size, such as (32, 3, 224, 224), or example_inputs or example_kwargs"
             )
-        api.optimize(self.subject(fake=True).model, **options)  # for its checks
+        api.optimize(self.subject(fake=True).model, **self.options)  # for its checks
 
     def subject(self, fake: bool, resize: Callable[[Any], Any] | None = None) -> Subject:
         """A new one, not optimized. `resize` changes its arguments, while they are still fake."""
@@ -75,7 +83,13 @@ class Request:
 
     @contextlib.contextmanager
     def leaving_the_model(self) -> Iterator[None]:
-        with plans.untouched(self.model), subject.gradients_kept(self.model), quiet_fake_tensors():
+        trains = self.options["mode"] == "training"
+        with (
+            torch.inference_mode(False) if trains else contextlib.nullcontext(),
+            plans.untouched(self.model),
+            subject.gradients_kept(self.model),
+            quiet_fake_tensors(),
+        ):
             yield
 
     @contextlib.contextmanager
@@ -83,10 +97,11 @@ class Request:
         """Tell a model that needs real values from one that cannot take this input."""
         try:
             yield
-        except torch.OutOfMemoryError:
-            raise
         except MODEL_ERRORS as error:
-            cause = str(error).strip().partition("\n")[0]
+            if meter.is_out_of_memory(error):
+                raise
+            text = repr(error) if isinstance(error, KeyError) else str(error)
+            cause = text.strip().partition("\n")[0].rstrip(".")
             if each.fake_mode is not None and _for_want_of_data(error):
                 if not self.on_meta:
                     raise NeedsData(cause) from error

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -58,14 +58,17 @@ class Subject:
                 tensor.grad = None
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    found = []
+def _contents(value: Any) -> Iterator[Any]:
+    """The leaves of a pytree, and of the dataclasses among them."""
     for leaf in leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            found.append(leaf)
-        elif hasattr(leaf, "__dataclass_fields__"):
-            found += tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
-    return found
+        if is_dataclass(type(leaf)):
+            yield from _contents([getattr(leaf, each.name, None) for each in fields(leaf)])
+        else:
+            yield leaf
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in _contents(value) if isinstance(leaf, torch.Tensor)]
 
 
 def storage_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -116,6 +119,8 @@ def converted(value: Any, convert: Convert) -> Any:
     """A tensor that is given twice, as tokens and as labels, stays one tensor."""
     made = {id(tensor): tensor for tensor in tensors_in(value)}
     made = {key: _like(tensor, convert) for key, tensor in made.items()}
+    if any(is_dataclass(type(leaf)) for leaf in leaves(value)):  # which `map_tensors` passes over
+        return copy.deepcopy(value, {id(leaf): leaf for leaf in _contents(value)} | made)
     return map_tensors(lambda tensor: made[id(tensor)], value)
 
 

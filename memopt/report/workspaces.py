@@ -1,4 +1,8 @@
-"""What eager's library calls allocate for themselves, estimated from their operands alone."""
+"""What eager's library calls allocate for themselves, estimated from their operands alone.
+
+`plan/workspace.py` prices other calls: those of a plan, which it tries out where it may, and else
+bounds with a margin. These are eager's own, in the user's layout, and aim at the measured peak.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

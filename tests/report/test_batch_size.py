@@ -40,6 +40,14 @@ def test_more_memory_than_the_machine_has(device):
     assert (400 << 30) / (5 * 64 * 4) < batch < (400 << 30) / (2 * 64 * 4)
 
 
+def test_a_budget_in_bytes_bounds_the_batch_too(mlp):
+    batch = memopt.max_batch_size(mlp.cpu(), (1, 64), memory="2MiB", budget="512KiB")
+    (plan,) = memopt.status(memopt.optimize(mlp, (batch, 64), budget="512KiB")).plans
+    assert 0.95 * (512 << 10) < plan.peak_bytes <= 512 << 10
+    with pytest.raises(ValueError, match="a batch of 1 exceeds the budget"):
+        memopt.max_batch_size(mlp, (1, 64), memory="2MiB", budget="2KiB")
+
+
 def test_nothing_fits():
     model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
     with pytest.raises(ValueError, match=r"Nothing fits in 4\.0 KiB: a batch of 2 needs"):

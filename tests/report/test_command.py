@@ -76,6 +76,8 @@ def test_models_by_name(name, kind, side):
         ("vgg16", "Unknown model 'vgg16'"),
         ("resnet51", "51"),
         ("torchvision:resnet05", "Did you mean"),
+        ("timm:resnet18.best", "timm cannot make 'resnet18.best'"),
+        ("profiled_nets.py:small", "Leave .py out"),
         ("no_such_package:net", "No module named 'no_such_package'"),
         ("profiled_nets:missing", "no attribute 'missing'"),
         ("profiled_nets:broken", "KeyError: 'weights'"),

@@ -1,6 +1,7 @@
 """`memopt.profile`: its figures, and what it leaves alone."""
 
 import copy
+import dataclasses
 import threading
 
 import pytest
@@ -154,6 +155,28 @@ def test_weights_that_forward_changes_are_left_as_they_were(device):
     assert torch.equal(model.weight, before)
 
 
+def test_inputs_inside_a_dataclass_are_copied_and_resized():
+    @dataclasses.dataclass(frozen=True)
+    class Batch:
+        x: torch.Tensor
+        lock: object
+
+    class Doubling(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch.x.mul_(2))
+
+    model, batch = Doubling(64, 64), Batch(torch.ones(4, 64), threading.Lock())
+    assert memopt.profile(model, example_inputs=batch).resident["inputs"] == 4 * 64 * 4
+    assert torch.equal(batch.x, torch.ones(4, 64))
+    assert 500 < memopt.max_batch_size(model, example_inputs=batch, memory="1MiB") < 2048
+
+
+def test_the_mode_asked_for_is_the_mode_reported(mlp):
+    with torch.inference_mode():
+        assert memopt.profile(mlp, (8, 64), mode="training").eager.categories["gradients"]
+    assert ", inference," in str(memopt.profile(nn.Identity(), (8, 64), mode="inference"))
+
+
 def test_a_model_and_a_batch_that_fit_nowhere():
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(1 << 20, 1 << 20), nn.ReLU(), nn.Linear(1 << 20, 8))
@@ -175,11 +198,13 @@ def test_autocast_is_followed(mlp, device):
     assert "bfloat16 autocast" in str(half)
 
 
-def test_only_eager_runs_out_of_memory(mlp, monkeypatch):
+@pytest.mark.parametrize("real", [False, True], ids=["gpu", "cpu"])
+def test_only_eager_runs_out_of_memory(mlp, monkeypatch, real):
     step = subject.Subject.step
 
     def step_unless_eager(self):
         if "forward" not in vars(self.model):
+            torch.empty(real << 60, dtype=torch.uint8)
             raise torch.OutOfMemoryError
         step(self)
 
@@ -188,6 +213,23 @@ def test_only_eager_runs_out_of_memory(mlp, monkeypatch):
     assert report.eager.allocated_bytes is None and report.eager.predicted_bytes > 0
     assert report.memopt.allocated_bytes > 0
     assert report.notes == ("Eager ran out of memory, so its figures are predicted only.",)
+
+
+def test_the_host_is_not_asked_for_more_than_it_has(convnet, monkeypatch):
+    report = memopt.profile(convnet.cpu(), (1 << 32, 3, 32, 32))
+    assert report.eager.allocated_bytes is None and report.memopt.allocated_bytes is None
+    assert report.memopt.predicted_bytes > 0 and "out of memory" in report.notes[-1]
+
+    eager = memopt.profile(convnet, IMAGES, measure=False).eager.predicted_bytes
+    monkeypatch.setattr(meter, "room", lambda device: eager)
+    report = memopt.profile(convnet, IMAGES, budget="min")
+    assert report.eager.allocated_bytes is None and report.memopt.allocated_bytes > 0
+    assert report.notes == ("Eager would run out of memory, so its figures are predicted only.",)
+
+
+def test_the_cpu_is_not_measured_under_pytorchs_profiler(mlp):
+    with torch.autograd.profiler.profile(), pytest.raises(ValueError, match="profiler runs"):
+        memopt.profile(mlp.cpu(), (8, 64))
 
 
 @pytest.mark.gpu
@@ -251,6 +293,9 @@ def test_a_budget_that_cannot_be_met_is_a_note(mlp):
         ({"input_size": None}, ValueError, "Give input_size"),
         ({"input_size": (8, 63)}, ValueError, "fails on 8x63 float32"),
         ({"input_size": (0, 64)}, ValueError, "input_size must be"),
+        ({"model": Wrapped(lambda x: {}["mask"])}, ValueError, "fails on .* KeyError"),
+        ({"model": Wrapped(lambda x: x.images)}, ValueError, "fails on .*'Tensor' object has no"),
+        ({"model": Wrapped(torch.Tensor.double)}, ValueError, "fails on .* same dtype"),
         ({"budget": 1.5}, ValueError, "budget must be"),
         ({"mode": "eval"}, ValueError, "mode must be"),
         ({"remove_grads": True}, ValueError, "for inference"),
