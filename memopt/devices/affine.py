@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from . import streams
+from .. import streams
 
 Coefficients = float | Sequence[float] | np.ndarray | torch.Tensor | None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from . import streams
+from .. import streams
 from .foreign import borrow, foreign_stream
 from .memory import check_writable, overlap, span_bytes
 from .rehearsal import Signature, as_outputs, rehearse

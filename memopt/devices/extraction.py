@@ -17,12 +17,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import streams
+from .. import streams
 from .affine import Coefficients
 from .collector import Collector
 from .gpu import GPU
-from .readers import ArrayReader, Reader, open_reader
-from .routes import MIN_STAGING_THREADS
+from .readers import Reader, open_reader
 from .transfer import copy_
 
 Progress = Callable[[int, int | None], None]
@@ -166,10 +165,7 @@ class _Pipeline:
             )
             for _ in range(SLOTS)
         ]
-        # With few threads, filling a slot takes as long as running a small network on it.
-        slow_fill = torch.get_num_threads() < MIN_STAGING_THREADS
-        plain = isinstance(reader, ArrayReader) and reader.plain
-        self.helper = ThreadPoolExecutor(1) if slow_fill and plain else None
+        self.helpers = ThreadPoolExecutor(reader.threads) if reader.threads else None
         # The buffers belong to this stream; drain() keeps them until the other two are done.
         self.compute = streams.current(self.device)
         self.upload, self.download = streams.side(self.device), streams.side(self.device)
@@ -180,11 +176,13 @@ class _Pipeline:
 
     def _start_reading(self, slot: _Slot) -> Callable[[], int]:
         """Returns a function that finishes the read, and counts its samples."""
-        if self.helper is None:
-            return lambda: self.reader.read(slot.staged[: self.rows])
+        buffer = slot.staged[: self.rows]
+        if self.helpers is None:
+            return self.reader.claim(buffer)
         # Modes are a thread's own, and in this one it can write buffers made in any.
-        read = torch.inference_mode()(self.reader.read)
-        return self.helper.submit(read, slot.staged[: self.rows]).result
+        fills = map(self.reader.claim, buffer.chunk(self.reader.threads))
+        shares = [self.helpers.submit(torch.inference_mode()(fill)) for fill in fills]
+        return lambda: sum(share.result() for share in shares)
 
     def run(self) -> Iterator[None]:
         """Yields whenever more results have reached the collector."""
@@ -207,8 +205,8 @@ class _Pipeline:
             self._apply(self.slots[0].inputs[:1].zero_())
 
     def drain(self) -> None:
-        if self.helper is not None:
-            self.helper.shutdown()
+        if self.helpers is not None:
+            self.helpers.shutdown()
         for stream in (self.upload, self.download):
             if stream is not None:
                 stream.synchronize()

@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from .. import streams
 from ..errors import MemoptWarning
-from . import lookup, streams
+from . import lookup
 from .lookup import DeviceLike
 from .nested import move
 from .placement import Conversion, Placement, destination

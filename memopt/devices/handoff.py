@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import streams
+from .. import streams
 
 
 class Parcel:

@@ -1,8 +1,10 @@
 """Reads samples from arrays, lists and iterables into a buffer, a stretch at a time."""
 
+import contextlib
+import functools
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,16 +13,20 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .foreign import borrow, torch_dtype
 from .memory import addressable
+from .routes import MIN_STAGING_THREADS
 from .staging import copy_on_host
+
+_STACKING_THREADS = 3  # one is slower than a small network
 
 
 class Reader(Protocol):
     total: int | None
     shape: tuple[int, ...]  # of one sample
     dtype: torch.dtype
+    threads: int  # how many helpers should share the filling of a buffer; 0 leaves it to the caller
 
-    def read(self, buffer: torch.Tensor) -> int:
-        """Fill the front of `buffer` with the next samples, and count them."""
+    def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
+        """A function that fills the front of `buffer` with the next samples, and counts them."""
 
 
 def open_reader(data: Any) -> Reader | None:
@@ -82,19 +88,21 @@ class ArrayReader:
             and addressable(array)
             and not (array.is_conj() or array.is_neg())
         )
+        # With few threads, filling a buffer takes as long as running a small network on it.
+        self.threads = int(self.plain and torch.get_num_threads() < MIN_STAGING_THREADS)
         self._position = 0
 
-    def read(self, buffer: torch.Tensor) -> int:
+    def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
         start = self._position
-        self._position = min(start + len(buffer), self._array.shape[0])
-        count = self._position - start
-        if count:
-            samples = as_tensor(self._array[start : self._position])
-            if self.plain:
-                copy_on_host(buffer[:count], samples)
-            else:
-                buffer[:count].copy_(samples)
-        return count
+        stop = self._position = min(start + len(buffer), self._array.shape[0])
+
+        def fill() -> int:
+            if stop > start:
+                copy = copy_on_host if self.plain else torch.Tensor.copy_
+                copy(buffer[: stop - start], as_tensor(self._array[start:stop]))
+            return stop - start
+
+        return fill
 
 
 def _stackable(samples: list[Any] | tuple[Any, ...]) -> bool:
@@ -116,24 +124,34 @@ class ListReader:
         self.total: int | None = len(samples)
         self.shape = tuple(samples[0].shape)
         self.dtype = as_tensor(samples[0]).dtype
+        self.threads = _STACKING_THREADS
         self._samples = iter(samples)
 
-    def read(self, buffer: torch.Tensor) -> int:
-        samples = list(itertools.islice(self._samples, len(buffer)))
-        if not samples:
-            return 0
-        joined = buffer[: len(samples)].flatten(0, 1)
-        if isinstance(samples[0], torch.Tensor):
-            torch.cat(samples, out=joined)
-        elif _numpy_has(joined.dtype):
-            np.concatenate(samples, out=joined.numpy())
-        else:
-            joined.copy_(as_tensor(np.concatenate(samples)))
-        return len(samples)
+    def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
+        return functools.partial(_stack, list(itertools.islice(self._samples, len(buffer))), buffer)
+
+
+def _stack(samples: list[Any], buffer: torch.Tensor) -> int:
+    """PyTorch lets go of the GIL for the whole copy, where NumPy takes it back for each sample."""
+    if not samples:
+        return 0
+    tensors = _as_tensors(samples) if isinstance(samples[0], np.ndarray) else samples
+    torch.cat(tensors, out=buffer[: len(samples)].flatten(0, 1))
+    return len(samples)
+
+
+def _as_tensors(arrays: list[np.ndarray]) -> list[torch.Tensor]:
+    # `from_numpy` warns of read-only arrays, and refuses negative strides and foreign byte orders.
+    if all(map(operator.attrgetter("flags.writeable"), arrays)):
+        with contextlib.suppress(TypeError, ValueError):
+            return list(map(torch.from_numpy, arrays))
+    return [as_tensor(np.concatenate(arrays))]
 
 
 class SampleReader:
     """Copies each sample as it comes, since a generator may reuse its array."""
+
+    threads = 0
 
     def __init__(self, first: torch.Tensor, rest: Iterator[Any], total: int | None) -> None:
         self.total = total
@@ -162,7 +180,10 @@ class SampleReader:
             self._checked.add((sample.shape, sample.dtype))
         return sample
 
-    def read(self, buffer: torch.Tensor) -> int:
+    def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
+        return functools.partial(self._read, buffer)
+
+    def _read(self, buffer: torch.Tensor) -> int:
         # NumPy assigns a small row several times faster than PyTorch, where it has the dtype.
         rows = buffer.numpy() if _numpy_has(buffer.dtype) else None
         count = 0

@@ -129,18 +129,18 @@ def _over_host_link(
     # Tensor.copy_ converts on the host unless non_blocking, and always gathers there.
     order = [dim for dim in memory.order if shape[dim] > 1]
     contiguous = memory.dense and order == sorted(order)
-    narrows = host_bytes >= 4 * gpu_bytes
     if contiguous and (non_blocking or gpu.dtype == host.dtype):
         # It is then DMA and a pass over GPU memory, which a kernel about matches,
-        # except that an upload which narrows this much measured 15% slower.
+        # except that an upload which narrows measured 8 to 15% slower.
         stage = host_bytes >= MIN_STAGED_BYTES * DRIVER_FACTOR
         stage &= threads >= MIN_STAGING_THREADS or host_bytes < gpu_bytes
-        direct = host_bytes >= MIN_DIRECT_BYTES * DRIVER_FACTOR and not (narrows and upload)
+        direct = host_bytes >= MIN_DIRECT_BYTES * DRIVER_FACTOR
+        direct &= not upload or host_bytes <= gpu_bytes
         return Route(Way.STAGED if stage else Way.TORCH, Way.DIRECT if direct else Way.TORCH, wire)
 
     staged = Way.STAGED if gpu_bytes >= MIN_STAGED_BYTES else Way.TORCH
     # If the host waits anyway, converting there pays where it saves three quarters of the traffic.
-    if not streamable or (narrows and not non_blocking):
+    if not streamable or (host_bytes >= 4 * gpu_bytes and not non_blocking):
         return Route(staged, staged, wire)
     direct = max(gpu_bytes, host_bytes) >= MIN_DIRECT_BYTES
     return Route(staged, Way.DIRECT if direct else Way.TORCH, wire)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import streams
+from .. import streams
 from .memory import layout
 
 SLOT_BYTES = 8 << 20

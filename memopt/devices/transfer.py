@@ -6,7 +6,8 @@ from types import ModuleType
 import torch
 from torch.autograd import forward_ad
 
-from . import affine, routes, staging, streams
+from .. import streams
+from . import affine, routes, staging
 from .memory import addressable, check_writable, overlap
 from .routes import Way
 

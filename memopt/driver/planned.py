@@ -55,6 +55,7 @@ class PlannedGraph:
         self._executables: dict[Plan, Executable] = {}
         self._rereaders: dict[tuple[Executable, Pattern], Executable] = {}
         self._eager: dict[Pattern, Footprint] = {}
+        self._outputs_kept: bool | None = None  # through any backward so far
 
     def _likely_pattern(self) -> Pattern:
         """A scalar output is presumably the loss."""
@@ -84,13 +85,15 @@ class PlannedGraph:
             self._eager[self.pattern] = Footprint(timeline.peak, saved, gradient_bytes(plain))
         return self._eager[self.pattern]
 
-    def _new_planner(self, costs: Costs) -> Planner:
+    def _cublas_bytes(self) -> int:
         """cuBLAS's workspaces count too, except where they would dwarf the model."""
-        cuda = self.program.device.type == "cuda" and self.segment.whole and costs.measure
+        cuda = self.program.device.type == "cuda" and self.segment.whole and self.costs.measure
         trains = bool(self.program.tangents)
         shared = workspace.of_cublas(self.program.device, trains) if cuda else 0
-        shared *= 8 * shared <= self.eager.peak
-        for_graphs = costs.graph_bytes and costs.graph_bytes + _GRAPH_CUBLAS_BYTES
+        return shared if 8 * shared <= self.eager.peak else 0
+
+    def _new_planner(self, costs: Costs) -> Planner:
+        shared, for_graphs = self._cublas_bytes(), _GRAPH_CUBLAS_BYTES if costs.graph_bytes else 0
         problems = whole_step(self.program, self.pattern, costs, self.options.inplace)
         return Planner(problems, self.policy, self.eager.peak + shared, shared + for_graphs)
 
@@ -113,7 +116,7 @@ class PlannedGraph:
     def _choose(self) -> Plan:
         cuda = self.program.device.type == "cuda"
         host_bytes = self.options.host_bytes if cuda else 0
-        limit = self.budget.limit(self.planner.eager_peak)
+        limit = self.budget.limit(self.eager.peak + self._cublas_bytes())
         # Trying out a call that cannot be in the plan would itself break the budget.
         costs = dataclasses.replace(self.costs, measure_below=limit or math.inf, _workspace={})
         plan = self._new_planner(costs).choose(self.budget, host_bytes)
@@ -137,7 +140,8 @@ class PlannedGraph:
 
     @property
     def plans(self) -> list[Plan]:
-        return list(self._plans.values())
+        plans = list(self._plans.values())
+        return [plan.without_outputs for plan in plans] if self._outputs_kept is False else plans
 
     @property
     def executable(self) -> Executable:
@@ -162,6 +166,9 @@ class PlannedGraph:
 
     def saw(self, pattern: Pattern) -> None:
         self.pattern = pattern
+
+    def saw_outputs(self, kept: bool) -> None:
+        self._outputs_kept = self._outputs_kept or kept
 
     def __call__(self, inputs: Sequence[torch.Tensor], save: bool = True) -> list[torch.Tensor]:
         if not self.program.tangents:

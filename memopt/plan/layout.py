@@ -25,10 +25,6 @@ class Layout(NamedTuple):
     arena_bytes: int
     outside: np.ndarray  # bytes at each step
 
-    @property
-    def peak(self) -> int:
-        return self.arena_bytes + int(self.outside.max())
-
 
 class Policy(NamedTuple):
     sharing: str

@@ -1,7 +1,7 @@
 """A plan: a schedule, and where its tensors live."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,15 @@ class Plan:
     problem: Problem
     schedule: Schedule
     snapshots: tuple[Storage, ...]  # inputs that backward reads from a copy
+    pool_bytes: int = 0  # held for the temporaries of CUDA graphs
+    outputs_share: int = 0  # of the peak: what goes if the caller drops the outputs before backward
+
+    @functools.cached_property
+    def without_outputs(self) -> "Plan":
+        """The same plan, with the peak of a caller who keeps only the loss."""
+        if not self.outputs_share:
+            return self
+        return replace(self, peak_bytes=self.peak_bytes - self.outputs_share, outputs_share=0)
 
     @functools.cached_property
     def live_bytes(self) -> np.ndarray:

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..ir import SNAPSHOT_BYTES, Schedule, Storage
+from ..ir import Schedule
 from . import offload, search
 from .budget import Budget
 from .cost import LINK_BYTES_PER_SECOND
 from .layout import Policy, lay_out
+from .peak import with_peak
 from .plan import Plan
 from .problem import Problem
 from .schedule import schedule
@@ -73,17 +74,8 @@ class Planner:
         if (index, spill) not in self._plans:
             problem, steps = self._points[index].problem, self._scheduled(index)[1]
             layout = lay_out(problem, steps, self.policy, spill)
-            snapshots = _snapshots(steps)
-            peak = layout.peak + self.fixed + sum(map(problem.size, snapshots))
-            self._plans[index, spill] = Plan(
-                peak,
-                self.eager_peak,
-                layout.buffers,
-                layout.arena_bytes,
-                int(layout.outside.max()),
-                problem,
-                steps,
-                snapshots,
+            self._plans[index, spill] = with_peak(
+                problem, steps, layout, self.eager_peak, self.fixed
             )
         return self._plans[index, spill]
 
@@ -156,14 +148,3 @@ class Planner:
             lowest = min(plan, self.plan(index, True), key=lambda each: each.peak_bytes)
             return self.within(self.eager_peak) or lowest
         return plan
-
-
-def _snapshots(steps: Schedule) -> tuple[Storage, ...]:
-    """Small inputs that only our backward reads. Eager would not mind if they changed."""
-    program = steps.program
-    if not program.boundary:  # a backward by itself uses the copies that its forward made
-        return ()
-    read = {storage for step in steps.steps[steps.boundary + 1 :] for storage in step.op.reads}
-    inputs = (view.storage for view in program.inputs)
-    read -= program.eager_saves
-    return tuple(s for s in inputs if s in read and s.nbytes <= SNAPSHOT_BYTES)

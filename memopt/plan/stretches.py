@@ -6,6 +6,7 @@ and small temporaries that live and die inside it. No graph writes an output or 
 
 import itertools
 
+import numpy as np
 import torch
 
 from ..ir import Form, Step, Tensor
@@ -49,6 +50,18 @@ def stretches(plan: Plan) -> list[range]:
         list(run) for ok, run in itertools.groupby(range(len(steps)), replayable.__getitem__) if ok
     )
     return [range(run[0], run[-1] + 1) for run in runs if len(run) >= _SHORTEST]
+
+
+def pooled_bytes(plan: Plan) -> np.ndarray:
+    """At each step, the temporaries and workspace that lie in the graphs' own pool."""
+    steps, housed = plan.schedule.steps, {t for buffer in plan.buffers for t in buffer.tenants}
+    pooled = np.zeros(len(steps), dtype=np.int64)
+    for now in itertools.chain(*stretches(plan)):
+        pooled[now] += steps[now].workspace
+        for storage, tensor in steps[now].writes.items():
+            if tensor not in housed and not storage.replaces:
+                pooled[tensor.start : tensor.stop] += plan.problem.size(storage)
+    return pooled
 
 
 def _is_replayable(step: Step, plan: Plan, housed: set[Tensor]) -> bool:

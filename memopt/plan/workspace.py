@@ -60,13 +60,17 @@ def of_cublas(device: torch.device, backward: bool) -> int:
     """
     forward = of_cublas(device, False) if backward else 0
     before = torch.cuda.memory_allocated(device) - forward
+    start_cublas(device, backward)
+    return max(0, torch.cuda.memory_allocated(device) - before)
+
+
+def start_cublas(device: torch.device, backward: bool = False) -> None:
+    """Have cuBLAS and cuBLASLt make their workspaces for the current stream."""
     with torch.inference_mode(False), torch.enable_grad(), internals.without_autocast():
         square = torch.zeros(64, 64, dtype=torch.float16, device=device, requires_grad=backward)
         product = torch.addmm(square[0], square, square).mm(square)
         if backward:
             torch.autograd.grad(product, square, torch.zeros_like(product))
-    del square, product
-    return max(0, torch.cuda.memory_allocated(device) - before)
 
 
 @contextlib.contextmanager

@@ -173,7 +173,8 @@ def generate(plan: Plan, given: Sequence[View]) -> Code:
         for s in plan.schedule.steps[now].op.reads
     }
     touched |= {s.replaces for step in plan.schedule.steps for s in step.op.writes if s.replaces}
-    graphs = Graphs(costs.device, [i for i, view in enumerate(given) if view.storage in touched])
+    resident = [i for i, view in enumerate(given) if view.storage in touched]
+    graphs = Graphs(costs.device, resident, plan.pool_bytes)
     names = writer.names | {"graphs": weakref.proxy(graphs)}
     if writer.launches:
         launch.preload(writer.launches.values(), costs.device.index)

@@ -4,7 +4,9 @@ Graphs are captured for one arena address, one set of addresses of the model's t
 of library flags. A call with any other simply runs the code, and is captured for if it comes again.
 """
 
+import functools
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from .. import torch_internals as internals
 from ..collector import collector_paused
 from ..errors import MemoptWarning
+from ..plan.workspace import start_cublas
 from . import arena
 
 _MOST_CAPTURES = 6  # after that the addresses evidently keep changing
@@ -22,9 +25,10 @@ Replays = Sequence[Callable[[], None]]
 
 
 class Graphs:
-    def __init__(self, device: torch.device, resident: Sequence[int]) -> None:
+    def __init__(self, device: torch.device, resident: Sequence[int], pool_bytes: int) -> None:
         """`resident` are the positions, among the inputs, of the tensors that stretches touch."""
-        self.device, self.resident = device, resident
+        self.device, self.resident, self.pool_bytes = device, resident, pool_bytes
+        self.pools: dict[int, _Pool] = {}  # by stream
         self.stretches: list[Callable[..., None]] = []
         self.captured: dict[Any, Replays] = {}
         self.seen: set[Any] = set()
@@ -47,23 +51,25 @@ class Graphs:
         replays = self.captured.get(key)
         if replays is None and capture and len(self.captured) < _MOST_CAPTURES:
             if key in self.seen:
-                replays = self.captured[key] = self._capture(given, memory)
+                replays = self.captured[key] = self._capture(given, memory, stream)
             elif len(self.seen) < _MOST_SIGHTINGS:
                 self.seen.add(key)
         return replays or None
 
-    def _capture(self, given: Sequence[torch.Tensor], memory: torch.Tensor) -> Replays:
+    def _capture(self, given: Sequence[torch.Tensor], memory: torch.Tensor, stream: int) -> Replays:
         try:
             # Freeing another graph meanwhile would spoil the capture.
             with collector_paused(), arena.private_stream(self.device), torch.inference_mode(False):
-                # cuBLAS must not make its workspace for this stream inside a graph's pool.
-                square = torch.zeros(64, 64, dtype=torch.float16, device=self.device)
+                start_cublas(self.device)  # or its workspace would be made in the pool
+                torch.cuda.current_stream().synchronize()
+                pool = _pools.get((self.device, stream)) or _Pool(self.device)
+                work = [functools.partial(stretch, given, memory) for stretch in self.stretches]
                 with torch.no_grad(), internals.without_autocast(), internals.without_autograd():
-                    torch.addmm(square[0], square, square).mm(square)
-                    torch.cuda.current_stream().synchronize()
-                    pool = torch.cuda.graph_pool_handle()
-                    return [_record(stretch, given, memory, pool) for stretch in self.stretches]
+                    replays = pool.record(work, self.pool_bytes)
+                _pools[self.device, stream] = self.pools[stream] = pool
+                return replays
         except RuntimeError as error:
+            _pools.pop((self.device, stream), None)
             cause = str(error).strip().partition("\n")[0]
             message = (
                 f"memopt could not capture CUDA graphs, and launches each kernel itself: {cause}"
@@ -72,13 +78,38 @@ class Graphs:
             return ()
 
 
-def _record(
-    stretch: Callable[..., None], given: Any, memory: torch.Tensor, pool: Any
-) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool, capture_error_mode="relaxed")
-    try:
-        stretch(given, memory)
-    finally:
-        graph.capture_end()
-    return graph.replay
+class _Pool:
+    """Where the graphs that replay on one stream keep their temporaries, which outlive no replay.
+
+    The allocator takes that memory for free once it is captured, though nothing else can use it.
+    So between captures a tensor stands in it, and `memory_allocated` tells the truth.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.handle = device, torch.cuda.graph_pool_handle()
+        self.occupant: torch.Tensor | None = None
+        self.anchor: Replays = ()  # a pool is closed when its last graph dies
+
+    def record(self, stretches: Sequence[Callable[[], None]], nbytes: int) -> Replays:
+        nbytes = max(nbytes, 0 if self.occupant is None else len(self.occupant))
+        self.occupant, replays = None, list[Callable[[], None]]()
+        for stretch in stretches:
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(self.handle, capture_error_mode="relaxed")
+            try:
+                if not replays:
+                    self._block(nbytes)  # for the temporaries to carve up
+                stretch()
+                if stretch is stretches[-1]:
+                    self.occupant = self._block(nbytes)
+            finally:
+                graph.capture_end()
+            replays.append(graph.replay)
+        self.anchor = replays[-1:]
+        return replays
+
+    def _block(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+
+
+_pools = weakref.WeakValueDictionary[tuple[torch.device, int], _Pool]()

@@ -10,14 +10,14 @@ from .. import torch_internals as internals
 from ..ir import Form, Pattern, View
 from ..plan.plan import Plan
 from ..plan.verify import verify
+from ..streams import on_device
 from . import codegen
 
 
 @contextlib.contextmanager
 def plain_execution(device: torch.device) -> Iterator[None]:
     """Casts and gradients are in the plan already, so neither autocast nor autograd may add any."""
-    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with on_device, internals.without_autocast(), internals.without_autograd():
+    with on_device(device), internals.without_autocast(), internals.without_autograd():
         yield
 
 

@@ -33,6 +33,8 @@ class Graph(Protocol):
 
     def saw(self, pattern: Pattern) -> None: ...
 
+    def saw_outputs(self, kept: bool) -> None: ...
+
     def ran_eagerly(self, reason: str) -> None: ...
 
 
@@ -102,6 +104,11 @@ class Run:
             if homes.count(home) > 1
         ]
         self.replays = False
+        share = executable.plan.outputs_share
+        # Those that matter to the peak; a loss is always kept.
+        self.large_outputs = weakref.WeakSet(
+            t.untyped_storage() for t in self.outputs if 0 < share < 100 * t.nbytes
+        )
 
     def take_outputs(self) -> list[torch.Tensor]:
         outputs, self.outputs = self.outputs, []
@@ -149,7 +156,9 @@ class Run:
                 self._start()
             for each in self.passes:
                 self._advance(each, receivers)
-            self.passes = [each for each in self.passes if each.owed]
+            running, self.passes = self.passes, [each for each in self.passes if each.owed]
+            if running and not self.passes and self.executable.plan.outputs_share:
+                self.graph.saw_outputs(bool(self.large_outputs))
             if not internals.keeps_graph():
                 self.spent.add(number)
                 if len(self.spent) == len(self.graph.topology.stages):

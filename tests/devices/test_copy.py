@@ -221,7 +221,7 @@ def test_routes_without_blocking(monkeypatch):
         return route.way.name, route.way_if_pinned.name
 
     assert ways((ROWS, F32, GPU0), (ROWS, U8, CPU), 1) == ("STAGED", "DIRECT")
-    assert ways((ROWS, F32, GPU0), (ROWS, F64, CPU), 1) == ("TORCH", "DIRECT")
+    assert ways((ROWS, F32, GPU0), (ROWS, F64, CPU), 1) == ("TORCH", "TORCH")
     assert ways((ROWS, U8, GPU0), (ROWS, F32, CPU), 8) == ("STAGED", "TORCH")
     assert ways((ROWS, F32, CPU), (ROWS, U8, GPU0), 8) == ("STAGED", "DIRECT")
 

@@ -63,6 +63,9 @@ SOURCES = {
     "negative strides": lambda x, _: x[::-1].copy()[::-1],
     "memory map": mapped,
     "list of arrays": lambda x, _: list(x),
+    "list of read-only arrays": lambda x, _: list(np.broadcast_to(x, x.shape)),
+    "list of reversed views": lambda x, _: list(x[..., ::-1].copy()[..., ::-1]),
+    "list of big-endian arrays": lambda x, _: list(x.astype(">f4")),
     "list of tensors": lambda x, _: list(torch.tensor(x)),
     "list of float64 arrays": lambda x, _: list(x.astype(np.float64)),
     "list of float64 tensors": lambda x, _: list(torch.tensor(x).double()),
@@ -132,7 +135,7 @@ def test_large_results_shrink_the_groups(monkeypatch):
     monkeypatch.setattr(extraction, "GROUP_BYTES", 1024)
     done = []
     extract(nn.Linear(1, 64), [[1.0]] * 20, 2, progress=lambda count, _: done.append(count))
-    assert done == [2, 6, 10, 14, 18, 20]
+    assert done == [2, 4, 8, 12, 16, 20]
 
 
 def test_an_in_place_model_leaves_the_data_alone(patches):

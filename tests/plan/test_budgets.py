@@ -235,3 +235,22 @@ def test_library_calls_run_in_slices_to_lower_the_floor():
     )
     bodies = [type(step.op.body).__name__ for step in plan_of(ours).schedule.steps]
     assert bodies.count("Sliced") >= 3
+
+
+def test_the_peak_follows_whether_the_caller_keeps_a_large_output(device):
+    def function(body, head, x):
+        logits = head(body(x))
+        return logits.square().mean(), logits.detach() * 2
+
+    body = nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))
+    model = Lambda(function, body, nn.Linear(256, 256)).to(device)
+    x = torch.randn(1024, 256, device=device)
+    memopt.optimize(model, x.shape, budget="min")
+    kept = plan_of(model).peak_bytes
+    model(x)[0].backward()
+    assert plan_of(model).peak_bytes < kept
+    loss, _logits = model(x)
+    loss.backward()
+    model(x)[0].backward()
+    assert plan_of(model).peak_bytes == kept
+    assert_planned(model)

@@ -10,7 +10,7 @@ from bench import cases, publish, rows, tables
 from bench.test_models import DEVICE
 from memopt.report.meter import device_name
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 MIB = 1 << 20
 
 
