@@ -16,8 +16,9 @@ from .launch import Launch, define
 from .tiling import ceil_div, tile_width
 
 MAX_WINDOW = 64  # windows and steps are unrolled
-_TILE = 1024
-_WARPS = 4
+# On an H100 one warp is the fastest: it needs no barrier to look for NaN.
+_TILE = 256
+_WARPS = 1
 _PLAIN = (
     *("points", "down", "across", "height", "width", "pooled_height", "pooled_width"),
     *("x_c", "pooled_c"),

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from .foreign import borrow
+from .host import copy_alone
 from .memory import addressable, check_writable, overlap
 
 
@@ -43,7 +44,7 @@ class Collector:
             grown = self._rows.new_empty(2 * end, *self._rows.shape[1:])
             grown[: self.count] = self._rows[: self.count]
             self._rows = grown
-        self._rows[self.count : end] = results
+        copy_alone(self._rows[self.count : end], results)
         self.count = end
 
     def result(self) -> Any:

@@ -12,11 +12,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .foreign import borrow, torch_dtype
+from .host import copy_alone, numpy_has
 from .memory import addressable
-from .routes import MIN_STAGING_THREADS
-from .staging import copy_on_host
 
-_STACKING_THREADS = 3  # one is slower than a small network
+_HELPERS = 3  # one thread is slower than a small network
 
 
 class Reader(Protocol):
@@ -82,14 +81,13 @@ class ArrayReader:
         self.dtype = as_tensor(array[:0]).dtype
         self._array = array
         # Plain host memory, which any thread can read in one call.
-        self.plain = isinstance(array, np.ndarray) or (
+        plain = isinstance(array, np.ndarray) or (
             isinstance(array, torch.Tensor)
             and array.is_cpu
             and addressable(array)
             and not (array.is_conj() or array.is_neg())
         )
-        # With few threads, filling a buffer takes as long as running a small network on it.
-        self.threads = int(self.plain and torch.get_num_threads() < MIN_STAGING_THREADS)
+        self.threads = _HELPERS if plain else 0
         self._position = 0
 
     def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
@@ -98,8 +96,7 @@ class ArrayReader:
 
         def fill() -> int:
             if stop > start:
-                copy = copy_on_host if self.plain else torch.Tensor.copy_
-                copy(buffer[: stop - start], as_tensor(self._array[start:stop]))
+                copy_alone(buffer[: stop - start], as_tensor(self._array[start:stop]))
             return stop - start
 
         return fill
@@ -110,7 +107,7 @@ def _stackable(samples: list[Any] | tuple[Any, ...]) -> bool:
     if kinds == {torch.Tensor}:
         fields, fits = ("shape", "dtype", "is_cpu"), samples[0].is_cpu
     elif kinds == {np.ndarray}:
-        fields, fits = ("shape", "dtype", "ndim"), _numpy_has(as_tensor(samples[0]).dtype)
+        fields, fits = ("shape", "dtype", "ndim"), numpy_has(as_tensor(samples[0]).dtype)
     else:
         return False
     alike = len(set(map(operator.attrgetter(*fields), samples))) == 1
@@ -124,7 +121,7 @@ class ListReader:
         self.total: int | None = len(samples)
         self.shape = tuple(samples[0].shape)
         self.dtype = as_tensor(samples[0]).dtype
-        self.threads = _STACKING_THREADS
+        self.threads = _HELPERS
         self._samples = iter(samples)
 
     def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
@@ -185,7 +182,7 @@ class SampleReader:
 
     def _read(self, buffer: torch.Tensor) -> int:
         # NumPy assigns a small row several times faster than PyTorch, where it has the dtype.
-        rows = buffer.numpy() if _numpy_has(buffer.dtype) else None
+        rows = buffer.numpy() if numpy_has(buffer.dtype) else None
         count = 0
         for index, sample in itertools.islice(self._samples, len(buffer)):
             sample = self._check(index, sample)
@@ -197,7 +194,3 @@ class SampleReader:
                 buffer[count] = as_tensor(sample)
             count += 1
         return count
-
-
-def _numpy_has(dtype: torch.dtype) -> bool:
-    return not dtype.is_floating_point or dtype in (torch.float16, torch.float32, torch.float64)

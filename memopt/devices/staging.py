@@ -6,13 +6,13 @@ of the two and not their sum.
 
 import collections
 import contextlib
-import ctypes
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from .. import streams
+from .host import copy_in_shares
 from .memory import layout
 
 SLOT_BYTES = 8 << 20
@@ -79,15 +79,6 @@ def _pieces(
     return cut(host.permute(order), [x if x is None else x.permute(order) for x in others])
 
 
-def copy_on_host(dst: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
-    """Both have one shape, and are not empty."""
-    verbatim = dst.dtype == src.dtype and dst.is_contiguous() and src.is_contiguous()
-    if not verbatim or torch.get_num_threads() > 1:
-        return dst.copy_(src)
-    ctypes.memmove(dst.data_ptr(), src.data_ptr(), dst.nbytes)  # faster on a single thread
-    return dst
-
-
 def upload(
     dst: torch.Tensor, src: torch.Tensor, operands: _Group, wire: torch.dtype, send: Send
 ) -> None:
@@ -96,7 +87,7 @@ def upload(
     with _lease(dst.device) as ring:
         for piece, (target, *rest) in _pieces(src, [dst, *operands], SLOT_BYTES // wire.itemsize):
             slot = _next(ring)
-            send(target, copy_on_host(slot.like(piece, wire), piece), *rest)
+            send(target, copy_in_shares(slot.like(piece, wire), piece), *rest)
             slot.fence.set(stream)
 
 
@@ -110,7 +101,7 @@ def download(
     def land() -> None:
         piece, slot = arriving.popleft()
         slot.fence.wait()
-        copy_on_host(piece, slot.like(piece, wire))
+        copy_in_shares(piece, slot.like(piece, wire))
 
     with _lease(src.device) as ring:
         for piece, sources in _pieces(dst, [src, *operands], SLOT_BYTES // wire.itemsize):

@@ -12,12 +12,14 @@ from .layout import Policy, lay_out
 from .peak import with_peak
 from .plan import Plan
 from .problem import Problem
+from .reserve import reservation
 from .schedule import schedule
 from .search import Point
 from .timeline import Drop, Timeline
 
 _INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat recomputing
 _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena for
+_TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
 
 
 class Footprint(NamedTuple):
@@ -88,21 +90,25 @@ class Planner:
         exceeds_eager = whole.peak_bytes > self.eager_peak >= spilled.peak_bytes
         share = 0.25 if self.problem.costs.graph_bytes else 0.03  # graphs need fixed addresses
         worthwhile = saving > max(_WORTH_SPILLING, share * whole.peak_bytes)
+        worthwhile = worthwhile and not _fragments(spilled)
         return spilled if worthwhile or (exceeds_eager and saving > _WORTH_SPILLING / 16) else whole
 
-    def within(self, limit: int) -> Plan | None:
-        """The fastest plan that fits."""
+    def _fitting(self, limit: int) -> Iterator[Plan]:
         spills = (False,) if self.problem.costs.graph_bytes else (False, True)
         for index, point in enumerate(self.points()):
             for spill in spills if point.peak + self.fixed <= limit else ():
                 if self.plan(index, spill).peak_bytes <= limit:
-                    return self.plan(index, spill)
-        return None
+                    yield self.plan(index, spill)
+
+    def within(self, limit: int) -> Plan | None:
+        """The fastest plan that fits, passing over those that fragment the allocator's memory."""
+        tidy = itertools.filterfalse(_fragments, self._fitting(limit))
+        return next(itertools.chain(tidy, self._fitting(limit)), None)
 
     def smallest(self) -> Plan:
         """No budget below this plan's peak can be met."""
         best = self.plan(len(list(self.points())) - 1, True)
-        while smaller := self.within(best.peak_bytes - 1):
+        while smaller := next(self._fitting(best.peak_bytes - 1), None):
             best = smaller
         return best
 
@@ -148,3 +154,8 @@ class Planner:
             lowest = min(plan, self.plan(index, True), key=lambda each: each.peak_bytes)
             return self.within(self.eager_peak) or lowest
         return plan
+
+
+def _fragments(plan: Plan) -> bool:
+    tolerated = _TOLERATED_WASTE + plan.peak_bytes // 12
+    return plan.outside_bytes > tolerated and reservation(plan).waste > tolerated

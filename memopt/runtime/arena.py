@@ -13,14 +13,13 @@ import contextlib
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from .. import torch_internals as internals
 
 _SMALL = 16 << 20  # an arena this small does no harm among ordinary blocks
-_SLACK = 160 << 20  # for the holes that gradients leave in the block beside the arena
 _NON_BLOCKING = 1
 
 
@@ -55,11 +54,11 @@ def _shelf(device: torch.device) -> _Shelf:
     return _shelves.get(key) or _shelves.setdefault(key, _Shelf(device))
 
 
-def lease(nbytes: int, device: torch.device, outside: int = 0) -> torch.Tensor:
-    """`outside` is the most that the step will hold beside the arena."""
+def lease(nbytes: int, device: torch.device, beside: Sequence[int] = ()) -> torch.Tensor:
+    """`beside` are the blocks for the rest of the step to carve up."""
     if (
         device.type != "cuda"
-        or nbytes + outside <= _SMALL
+        or nbytes + sum(beside) <= _SMALL
         or torch.version.hip
         or torch.cuda.is_current_stream_capturing()
         or torch.cuda.get_allocator_backend() != "native"
@@ -69,18 +68,14 @@ def lease(nbytes: int, device: torch.device, outside: int = 0) -> torch.Tensor:
         shelf = _shelf(device)
         if nbytes > shelf.largest:
             shelf.make_room(nbytes)
-        if outside > 4 * _SMALL and shelf.usable:
-            slack = min(outside // 2, (nbytes + outside) // 25 + _SLACK)
-            _reserve_beside(shelf, min(outside + slack, outside + nbytes), nbytes, device)
+        if beside and shelf.usable:
+            _reserve(shelf, beside, nbytes, device)
         with torch.cuda.stream(shelf.stream if shelf.usable else None):
             return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
-def _reserve_beside(shelf: _Shelf, nbytes: int, arena_bytes: int, device: torch.device) -> None:
-    """After the cache was emptied, start it with one block for the step to carve up.
-
-    Requests that grow one after another would otherwise each reserve a block of their own.
-    """
+def _reserve(shelf: _Shelf, blocks: Sequence[int], arena_bytes: int, device: torch.device) -> None:
+    """After the cache was emptied, start it with these blocks."""
     stats = torch.cuda.memory_stats_as_nested_dict(device)
     if stats["num_device_free"] != shelf.frees:
         shelf.frees = stats["num_device_free"]
@@ -92,9 +87,11 @@ def _reserve_beside(shelf: _Shelf, nbytes: int, arena_bytes: int, device: torch.
             for block in segment["blocks"]
             if block["state"] == "inactive"
         )
+        nbytes = sum(blocks)
         if 2 * idle < nbytes and torch.cuda.mem_get_info(device)[0] > nbytes + arena_bytes:
             with contextlib.suppress(torch.OutOfMemoryError):
-                torch.empty(nbytes, dtype=torch.uint8, device=device)
+                held = [torch.empty(size, dtype=torch.uint8, device=device) for size in blocks]
+                del held  # only now, or each would be cut from the last
 
 
 @contextlib.contextmanager

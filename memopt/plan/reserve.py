@@ -1,0 +1,137 @@
+"""Choose the blocks that CUDA's caching allocator should start a step with.
+
+Left alone, it reserves a block for each request that is larger than the last. One large block
+avoids that, but gradients stay for the rest of the step wherever they land in it, and may leave
+no hole for a later large tensor. Small blocks draw them away, at the price of not taking turns.
+A model of the allocator decides which wastes least.
+"""
+
+import bisect
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from .plan import Plan
+from .sharing import chains_of
+from .stretches import stretches
+
+# The allocator's own constants.
+_TINY = 1 << 20  # requests up to this have a pool to themselves, and no smaller rest is split off
+_SMALL = 10 << 20  # a request below this that finds no hole gets a whole `_SEGMENT`
+_SEGMENT = 20 << 20
+_ROUNDING = 2 << 20
+
+_WORTH_RESERVING = 64 << 20
+_GROWTHS = (1.0, 1.1, 1.2, 1.35, 1.5)
+_MARGIN = 32 << 20  # for the loss, and whatever else the plan does not see
+
+
+class Event(NamedTuple):
+    owner: Hashable
+    nbytes: int  # negative when it is freed
+
+
+class Reservation(NamedTuple):
+    blocks: tuple[int, ...]
+    waste: int  # reserved, beyond the most that is allocated
+
+
+def reservation(plan: Plan) -> Reservation:
+    if plan.problem.costs.device.type != "cuda" or plan.outside_bytes < _WORTH_RESERVING:
+        return Reservation((), 0)
+    # Libraries may ask for their workspace before or after their results.
+    orders = events, _ = _events(plan, False), _events(plan, True)
+    small = _peak([event for event in events if abs(event.nbytes) < _SMALL])
+    large = _peak([event for event in events if abs(event.nbytes) >= _SMALL])
+    segments = (_SEGMENT,) * -(-small * 9 // 8 // _SEGMENT)
+    choices = [
+        (*first, int(peak * growth) + _MARGIN)
+        for first, peak in (((), _peak(events)), (segments, large))
+        for growth in _GROWTHS
+    ]
+    found = (
+        Reservation(blocks, max(reserved(each, blocks) for each in orders) - _peak(events))
+        for blocks in [(), *choices]
+    )
+    return min(found, key=lambda each: each.waste)
+
+
+def _peak(events: Sequence[Event]) -> int:
+    return max(itertools.accumulate((event.nbytes for event in events), initial=0))
+
+
+def _events(plan: Plan, workspace_first: bool) -> list[Event]:
+    """What a step allocates beside the arena and the pool of its CUDA graphs."""
+    steps, size = plan.schedule.steps, plan.problem.size
+    housed = {tensor for buffer in plan.buffers for tensor in buffer.tenants}
+    replayed = set(itertools.chain(*stretches(plan)))
+    sizes = {tensor: size(tensor.storage) for tensor in plan.schedule.tensors}
+    lives = [
+        (chain.start, 1, chain.stop, chain.size)
+        for chain in chains_of(plan.schedule, sizes)
+        if chain.tensors[0] not in housed
+    ]
+    turn = 0 if workspace_first else 2
+    lives += [(now, turn, now + 1, step.workspace) for now, step in enumerate(steps)]
+    timed = []
+    for owner, (start, turn, stop, nbytes) in enumerate(lives):
+        if nbytes > _TINY and start not in replayed:
+            timed += [((start, turn), Event(owner, nbytes)), ((stop, -1), Event(owner, -nbytes))]
+    return [event for _, event in sorted(timed)]
+
+
+def reserved(events: Sequence[Event], blocks: Sequence[int]) -> int:
+    """The bytes that the allocator holds after two such steps, if it starts with these blocks."""
+    allocator = _Allocator()
+    for nbytes in blocks:
+        allocator.grow(nbytes)
+    for owner, nbytes in (*events, *events):
+        if nbytes > 0:
+            allocator.take(owner, nbytes)
+        else:
+            allocator.give_back(owner)
+    return allocator.reserved
+
+
+class _Allocator:
+    """Best fit, cut from the front of the hole. Holes join within a block, never across."""
+
+    def __init__(self) -> None:
+        self.reserved = self.top = 0
+        self.holes: list[tuple[int, int]] = []  # size and address, in order
+        self.starting: dict[int, int] = {}  # the sizes of holes, by address
+        self.ending: dict[int, int] = {}
+        self.taken: dict[Hashable, tuple[int, int]] = {}
+
+    def grow(self, nbytes: int) -> None:
+        nbytes = _SEGMENT if nbytes < _SMALL else nbytes + -nbytes % _ROUNDING
+        self._open(nbytes, self.top)
+        self.reserved, self.top = self.reserved + nbytes, self.top + nbytes + 1
+
+    def take(self, owner: Hashable, nbytes: int) -> None:
+        if not self.holes or self.holes[-1][0] < nbytes:
+            self.grow(nbytes)
+        size, address = self.holes[bisect.bisect_left(self.holes, (nbytes, 0))]
+        self._close(size, address)
+        if size - nbytes > _TINY:
+            self._open(size - nbytes, address + nbytes)
+            size = nbytes
+        self.taken[owner] = size, address
+
+    def give_back(self, owner: Hashable) -> None:
+        size, address = self.taken.pop(owner)
+        if after := self.starting.get(address + size):
+            self._close(after, address + size)
+            size += after
+        if before := self.ending.get(address):
+            self._close(before, address - before)
+            size, address = size + before, address - before
+        self._open(size, address)
+
+    def _open(self, size: int, address: int) -> None:
+        bisect.insort(self.holes, (size, address))
+        self.starting[address] = self.ending[address + size] = size
+
+    def _close(self, size: int, address: int) -> None:
+        self.holes.remove((size, address))
+        del self.starting[address], self.ending[address + size]
