@@ -44,7 +44,12 @@ PRIMITIVES = {
     "sqrt": Primitive("tl.sqrt_rn({0})", torch.sqrt),
     "rsqrt": Primitive("tl.rsqrt({0})", torch.rsqrt),
     "erf": Primitive("tl.erf({0})", torch.erf),
-    "sigmoid": Primitive("1.0 / (1.0 + tl.exp(-{0}))", torch.sigmoid),
+    # As exact as `/` and `exp`, but for denormal results, whose care is a quarter of SiLU's work.
+    "sigmoid": Primitive(
+        "libdevice.fast_dividef(1.0, 1.0 + libdevice.fast_expf(-{0}))",
+        torch.sigmoid,
+        "1.0 / (1.0 + tl.exp(-{0}))",
+    ),
     "sin": Primitive("libdevice.sin({0})", torch.sin, "tl.sin({0})"),
     "cos": Primitive("libdevice.cos({0})", torch.cos, "tl.cos({0})"),
     "tanh": Primitive("libdevice.tanh({0})", torch.tanh, "2.0 / (1.0 + tl.exp(-2.0 * {0})) - 1.0"),
