@@ -4,15 +4,17 @@ It is an attribute of the instance, so the class and the `state_dict` stay as th
 and pickles with the module, and then belongs to the copy.
 """
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from .. import torch_internals as internals
 from .manager import Manager
@@ -21,6 +23,7 @@ from .options import Options
 ATTRIBUTE = "_memopt"
 FORMAT = 1  # of the state that `torch.save(model)` stores
 _REPLICATE = "_replicate_for_data_parallel"
+_OURS = (ATTRIBUTE, _REPLICATE, "__deepcopy__", "__reduce_ex__")
 
 
 class OptimizedForward:
@@ -112,7 +115,7 @@ class OptimizedForward:
 
     def detach(self) -> None:
         attributes = self._attributes
-        for name in (ATTRIBUTE, _REPLICATE):
+        for name in _OURS:
             attributes.pop(name, None)
         if attributes.get("forward") is self:
             del attributes["forward"]
@@ -152,6 +155,38 @@ def installed(module: nn.Module) -> OptimizedForward | None:
 def _attach(forward: OptimizedForward, module: nn.Module) -> None:
     replicate = functools.partial(OptimizedForward.replicate, forward)
     vars(module).update({ATTRIBUTE: forward, "forward": forward, _REPLICATE: replicate})
+    if isinstance(module, fx.GraphModule):  # it copies itself from its graph, not its attributes
+        vars(module)["__deepcopy__"] = functools.partial(_deepcopy, forward)
+        vars(module)["__reduce_ex__"] = functools.partial(_reduce, forward)
+
+
+@contextlib.contextmanager
+def _lifted(forward: OptimizedForward) -> Iterator[dict[str, Any]]:
+    """The plain module, for a moment. Gives the state that would optimize a copy of it."""
+    attributes = vars(forward.module)
+    ours = {name: attributes.pop(name) for name in (*_OURS, "forward") if name in attributes}
+    try:
+        yield forward.__getstate__() | {"module": None, "previous": None}
+    finally:
+        attributes.update(ours)
+
+
+def _deepcopy(forward: OptimizedForward, memo: dict[int, Any]) -> nn.Module:
+    with _lifted(forward) as state:
+        return reinstalled(copy.deepcopy, (forward.module, memo), copy.deepcopy(state, memo))
+
+
+def _reduce(forward: OptimizedForward, protocol: int) -> tuple[Any, ...]:
+    with _lifted(forward) as state:
+        return reinstalled, (*forward.module.__reduce_ex__(protocol), state)
+
+
+def reinstalled(make: Callable[..., nn.Module], args: Any, state: dict[str, Any]) -> nn.Module:
+    """Saved models name this function, so it must stay where it is."""
+    module, forward = make(*args), OptimizedForward.__new__(OptimizedForward)
+    forward.__setstate__(state | {"module": module})
+    _attach(forward, module)
+    return module
 
 
 def install(module: nn.Module, manager: Manager, frozen: tuple[nn.Parameter, ...]) -> None:

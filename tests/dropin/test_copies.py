@@ -132,3 +132,20 @@ def test_onnx_export_after_restore():
     program = torch.onnx.export(memopt.restore(model), (x,), input_names=["x"], verbose=False)
     (found,) = reference.ReferenceEvaluator(program.model_proto).run(None, {"x": x.numpy()})
     assert_same(torch.from_numpy(found), expected)
+
+
+@pytest.mark.parametrize("way", ["deepcopy", "save"])
+def test_copies_of_a_traced_module_are_optimized(pair, way):
+    twins = pair(torch.fx.symbolic_trace(MLP()), ROWS)
+    if way == "deepcopy":
+        twin = copy.deepcopy(twins.optimized)
+    else:
+        torch.save(twins.optimized, file := io.BytesIO())
+        file.seek(0)
+        twin = torch.load(file, weights_only=False)
+    assert_same(step(twin, ROWS), step(twins.eager, ROWS))
+    assert_planned(twin)
+    assert all(parameter.grad is None for parameter in twins.optimized.parameters())
+    twins.eager.zero_grad()
+    twins.step(ROWS)
+    assert not memopt.status(copy.deepcopy(memopt.restore(twin))).plans
