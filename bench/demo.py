@@ -29,9 +29,8 @@ class Job:
         self.batch, self.mixed = 16, False
         if self.device.type == "cuda":
             self.mixed = torch.cuda.is_bf16_supported(including_emulation=False)
-            room = torch.cuda.mem_get_info()[0] // (
-                128 << 20
-            )  # eager in fp32 takes 84 MiB an image
+            # Eager in fp32 takes 84 MiB an image.
+            room = torch.cuda.mem_get_info()[0] // (128 << 20)
             self.batch = max(8, min(256, room // 8 * 8))
         self.layout = torch.channels_last if self.mixed else torch.contiguous_format
         images = torch.randn(self.batch, 3, 224, 224, device=self.device)

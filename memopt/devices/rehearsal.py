@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .. import torch_internals as internals
 from ..driver import install
 
 Signature = tuple[tuple[tuple[int, ...], torch.dtype], ...]  # each input's shape and dtype
@@ -39,10 +40,10 @@ def rehearse(module: nn.Module, signature: Signature, device: torch.device) -> R
                 install.uninstall(optimized)
         inputs = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in signature]
         watched = list(itertools.chain(inputs, twin.parameters()))
-        before = [tensor._version for tensor in watched]
+        before = [internals.version(tensor) for tensor in watched]
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             outputs = as_outputs(twin(*inputs))
     return Rehearsal(
         [tuple(output.shape) for output in outputs],
-        [tensor._version != version for tensor, version in zip(watched, before)],
+        [internals.version(tensor) != old for tensor, old in zip(watched, before)],
     )

@@ -27,9 +27,8 @@ _MARGIN = 1.3  # on a transfer's time, since the times of ops are only estimates
 def park(timeline: Timeline, host_bytes: int, stall: bool = False) -> Problem | None:
     """With `stall`, also park what cannot travel in time, for the sake of a lower floor."""
     problem, slots = timeline.problem, timeline.slots
-    clock = [0.0] * (
-        len(problem.ops) + 1
-    )  # when each of the problem's ops, or its recomputation, starts
+    # When each of the problem's ops, or its recomputation, starts.
+    clock = [0.0] * (len(problem.ops) + 1)
     for slot in slots:
         clock[slot.base + 1] += problem.costs.seconds(slot.op)
     clock = list(itertools.accumulate(clock))

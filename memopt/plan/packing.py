@@ -13,8 +13,8 @@ from itertools import chain
 
 import numpy as np
 
-from memopt.plan import skyline
-from memopt.plan.skyline import Bits, Floats, Integers
+from . import skyline
+from .skyline import Bits, Floats, Integers
 
 # Blocks are tiny if all of them together never hold more than this share of the live bound.
 _TINY_SHARE = 0.01

@@ -136,16 +136,16 @@ def test_onnx_export_after_restore():
 
 @pytest.mark.parametrize("way", ["deepcopy", "save"])
 def test_copies_of_a_traced_module_are_optimized(pair, way):
-    twins = pair(torch.fx.symbolic_trace(MLP()), ROWS)
-    if way == "deepcopy":
-        twin = copy.deepcopy(twins.optimized)
-    else:
-        torch.save(twins.optimized, file := io.BytesIO())
+    twins, copies = pair(torch.fx.symbolic_trace(MLP()), ROWS), []
+
+    def scenario(model):
+        torch.save(model, file := io.BytesIO())
         file.seek(0)
-        twin = torch.load(file, weights_only=False)
-    assert_same(step(twin, ROWS), step(twins.eager, ROWS))
-    assert_planned(twin)
-    assert all(parameter.grad is None for parameter in twins.optimized.parameters())
-    twins.eager.zero_grad()
+        twin = copy.deepcopy(model) if way == "deepcopy" else torch.load(file, weights_only=False)
+        copies.append(twin)
+        return step(twin, ROWS), grads(twin)
+
+    twins.check(scenario)
     twins.step(ROWS)
-    assert not memopt.status(copy.deepcopy(memopt.restore(twin))).plans
+    assert_planned(copies[-1])
+    assert not memopt.status(copy.deepcopy(memopt.restore(copies[-1]))).plans
