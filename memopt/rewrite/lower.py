@@ -53,6 +53,7 @@ class _Lowering:
         self.b = Builder(joint.device)
         self.values: dict[fx.Node, Any] = {}
         self.claimed: set[Storage] = set()
+        self.stands_for: dict[Storage, torch.UntypedStorage] = {}  # of outputs, in eager
         self.receivers: list[Receiver] = []
         self.tangents: dict[int, View] = {}
         self.partial_tangents: dict[int, View] = {}
@@ -165,6 +166,10 @@ class _Lowering:
         b, strides = self.b, traced.stride()
         if not self.rewrite:
             return view
+        # Rules drop copies, but results that eager keeps apart must not share memory.
+        home = traced.untyped_storage()
+        if share and self.stands_for.setdefault(view.storage, home) is not home:
+            view = b.copy(view, b.like(view))
         as_traced = share and layouts.same_layout(view.shape, view.strides, strides)
         if as_traced and (view.storage not in b.inputs or _aliases_input(traced, self.joint)):
             return views.restride(view, view.shape, strides)

@@ -139,6 +139,21 @@ def test_changing_an_output_that_backward_needs_is_never_silent(pair):
     pair(Lambda(with_alias, MLP())).check(scenario)
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_returned_clone_has_its_own_memory(pair, training):
+    def with_copies(mlp, x):
+        h = mlp(x)
+        return h, h.clone().detach(), h.clone().flatten()
+
+    def scenario(model):
+        with torch.set_grad_enabled(training):
+            h, *copies = model(batch(model, ROWS))
+            h.mul_(2)
+        return copies
+
+    pair(Lambda(with_copies, MLP())).check(scenario)
+
+
 def test_outputs_that_alias_stay_aliases(pair):
     def aliases(mlp, x):
         y = mlp(x)
