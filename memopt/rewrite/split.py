@@ -74,6 +74,8 @@ def classifier_head(program: Program) -> Region | None:
         return any(2 * s.nbytes >= logits.nbytes for s in (*op.reads, *op.writes))
 
     features, after = makers[0].args[-2], set(program.ops[program.ops.index(makers[0]) :])
+    if not isinstance(features, View):  # the maker is no matrix product
+        return None
     if not features.strides[0] or features.shape[0] != logits.shape[0]:
         return None
     # Rows of one tensor may be batch by sequence in another, so try whole sequences too.

@@ -228,6 +228,14 @@ def parts_of(model):
     return list(model.parameters())
 
 
+def test_logits_straight_from_a_convolution(device):
+    head = nn.Conv1d(1, 1, 3, padding=1).to(device)
+    model = Lambda(lambda head, x, y: F.cross_entropy(head(x).squeeze(1), y), head)
+    x = torch.randn(8, 1, 20, device=device)
+    labels = torch.arange(8, device=device)
+    assert_matches_eager(model, x, labels, budget="min")
+
+
 def test_library_calls_run_in_slices_to_lower_the_floor():
     model = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 8, 3, 2)).double()
     ours = assert_matches_eager(
