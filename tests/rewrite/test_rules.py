@@ -76,6 +76,12 @@ def test_arithmetic_with_broadcasts_and_strides(device, kernels, dtype):
     assert_matches_eager(Lambda(function), a, b, c, kernels=kernels)
 
 
+def test_division_by_a_number_rounds_as_aten_does(device, kernels):
+    x = torch.arange(490.0, device=device)
+    ours = memopt.optimize(Lambda(lambda x: (x / 41).floor()), kernels=kernels)
+    assert ours(x).equal((x / 41).floor())
+
+
 @pytest.mark.parametrize("dims", [(0,), (1,), (2,), (0, 1), (0, 2), (0, 1, 2)], ids=str)
 def test_large_sums(device, kernels, dims):
     x = torch.randn(70, 131, 9, device=device)

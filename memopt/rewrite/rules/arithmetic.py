@@ -46,7 +46,10 @@ elementwise(aten.clamp_max)(lambda x, max: clamp(x, None, max))
 
 @elementwise(aten.div.Tensor, aten.div.Scalar)
 def divide(a: Any, b: Any) -> Term:
-    return _operand(a) * varying(1 / b) if b and not isinstance(b, View) else _operand(a) / b
+    """ATen multiplies by a number's reciprocal only on CUDA; `floor` shows the difference."""
+    if b and not isinstance(b, View) and a.device.type == "cuda":
+        return _operand(a) * varying(1 / b)
+    return _operand(a) / _operand(b)
 
 
 @elementwise(aten.pow.Tensor_Scalar)
