@@ -73,8 +73,8 @@ class _Tracer(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         value = super().run_node(node)
         # Dead code is dropped in tracing, but a dead random op still moves the generator on.
-        if node.op.startswith("call") and not node.users and isinstance(value, torch.Tensor):
-            self.unused.append(value)
+        if node.op.startswith("call") and not node.users:
+            self.unused += [v for v in internals.leaves(value) if isinstance(v, torch.Tensor)]
         return value
 
     def outputs(self, *inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -99,6 +99,14 @@ def test_discarded_branch_still_draws_random_numbers(pair):
     twins.step(ROWS)
 
 
+def test_a_discarded_tuple_still_draws_random_numbers(pair):
+    def discarding(mlp, x):
+        torch.rand_like(x).sort()
+        return F.dropout(mlp(x))
+
+    pair(Lambda(discarding, MLP())).step(ROWS)
+
+
 def test_noise_drawn_in_a_custom_backward(pair):
     class Noisy(torch.autograd.Function):
         @staticmethod
