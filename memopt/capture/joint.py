@@ -101,13 +101,8 @@ class _Tracer(fx.Interpreter):
             # But a view that the graph goes on to use is a feature: the caller may ask for its
             # gradient, and would miss the part that went straight to the base.
             used = self.ends_call and result.requires_grad and len(node.users) > 1
-            if (
-                used
-                and aliased
-                and base is not result
-                and id(result) not in known
-                and id(base) not in given
-            ):
+            stays = (used and id(base) not in given) or _has_own_backward(result, base)
+            if stays and aliased and base is not result and id(result) not in known:
                 self.apart.add(len(outputs))
                 base = result
             if id(result) in known or not aliased or base.dtype != result.dtype:
@@ -132,6 +127,16 @@ class _Tracer(fx.Interpreter):
         for index in self.apart:
             outputs[index] = internals.alias(outputs[index])
         return (*outputs, *(value.detach() for value in self.unused))
+
+
+def _has_own_backward(view: torch.Tensor, base: torch.Tensor) -> bool:
+    """A custom Function, such as gradient reversal, is lost if the view is made anew."""
+    node: Any = view.grad_fn
+    while node is not None and node is not base.grad_fn:
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return True
+        node = node.next_functions[0][0] if node.next_functions else None
+    return False
 
 
 def run_eagerly(graph: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -164,6 +164,34 @@ def test_custom_autograd_function(pair):
     assert twins.optimized.first.weight.grad.any()
 
 
+@pytest.mark.parametrize("of", ["input", "output", "across a break"])
+def test_a_custom_function_that_returns_a_view_keeps_its_backward(pair, of):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -0.3 * gradient
+
+    class Adversarial(MLP):
+        def forward(self, x):
+            h = super().forward(x)
+            reverse = Reverse.apply(x if of == "input" else h)
+            if of == "across a break":
+                torch._dynamo.graph_break()
+                return h.sin(), reverse.cos()
+            return h, reverse.flatten()
+
+    def scenario(model):
+        x = batch(model, ROWS).requires_grad_()
+        sum(map(loss_of, model(x))).backward()
+        return x.grad
+
+    pair(Adversarial()).check(scenario)
+
+
 @pytest.mark.parametrize("reentrant", [False, True], ids=["non_reentrant", "reentrant"])
 @pytest.mark.may_fall_back
 def test_own_checkpoint_inside_the_model(pair, reentrant):
