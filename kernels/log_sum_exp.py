@@ -1,7 +1,8 @@
 """log(sum(exp(row))) of rows too wide for registers, such as a language model's logits.
 
-It reads the logits once, in their own dtype, and writes one float a row. Cross-entropy and its
-gradient follow from that float, so no float32 copy of the logits is ever made.
+It reads the logits once, in their own dtype, and writes two floats a row. Cross-entropy and its
+gradient follow from those, so no float32 copy of the logits is ever made. They are the row's
+maximum and the rest, kept apart because beside a maximum of -1e9 the rest would be rounded away.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _REFERENCE_SLICES = 16
 
 @dataclass(frozen=True)
 class LogSumExp:
-    """Takes logits (rows, cols) with unit column stride, then the result (rows,)."""
+    """Takes logits (rows, cols) with unit column stride, then the maxima and rests (rows,)."""
 
     rows: int
     cols: int
@@ -34,20 +35,22 @@ class LogSumExp:
         return 2 * itemsize * self.cols * ceil_div(self.rows, _REFERENCE_SLICES)
 
     def reference(self, *tensors: torch.Tensor) -> None:
-        logits, result = tensors
-        for part, out in zip(logits.chunk(_REFERENCE_SLICES), result.chunk(_REFERENCE_SLICES)):
-            torch.logsumexp(part.to(out.dtype), 1, out=out)
+        for part, top, rest in zip(*(each.chunk(_REFERENCE_SLICES) for each in tensors)):
+            top.copy_(part.amax(1))
+            torch.log((part - top[:, None]).exp_().sum(1), out=rest)
 
     def launch(self) -> Launch:
         unit = math.gcd(self.row_stride, 8)
         scalars = (self.cols, self.row_stride // unit)
         constants = (unit, min(4096, power_of_two(self.cols)))
-        return Launch(_kernel, (self.dtype, torch.float32), scalars, self.rows, 8, constants)
+        dtypes = (self.dtype, torch.float32, torch.float32)
+        return Launch(_kernel, dtypes, scalars, self.rows, 8, constants)
 
 
 def _kernel(
     logits: tl.tensor,
-    result: tl.tensor,
+    tops: tl.tensor,
+    rests: tl.tensor,
     cols: tl.tensor,
     row_stride: tl.tensor,
     UNIT: tl.constexpr,
@@ -60,7 +63,7 @@ def _kernel(
     whole = cols // BLOCK
     tail = whole * BLOCK + lanes
     x = tl.where(tail < cols, tl.load(start + tail, tail < cols).to(tl.float32), float("-inf"))
-    top = tl.maximum(tl.max(x, 0), -3.0e38)  # finite, as -inf - -inf is NaN
+    top = tl.maximum(tl.max(x, 0), -3.4028234663852886e38)  # finite, as -inf - -inf is NaN
     total = tl.exp(x - top)
     block = 0
     while block < whole:
@@ -69,4 +72,5 @@ def _kernel(
         total = total * tl.exp(top - new_top) + tl.exp(x - new_top)
         top = new_top
         block += 1
-    tl.store(result + row, top + tl.log(tl.sum(total, 0)))
+    tl.store(tops + row, top)
+    tl.store(rests + row, tl.log(tl.sum(total, 0)))

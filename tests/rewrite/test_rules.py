@@ -148,6 +148,14 @@ def test_softmax(device, kernels):
     assert_matches_eager(Lambda(lambda x: (x.softmax(-1), x.softmax(1))), x, kernels=kernels)
 
 
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min])
+def test_log_softmax_of_a_row_that_is_all_masked(device, kernels, fill):
+    x = torch.randn(5, 7, device=device)
+    x[1] = x[2, 3:] = fill
+    model = Lambda(lambda x, y: (F.cross_entropy(x, y), x.log_softmax(1)[:2]))
+    assert_matches_eager(model, x, torch.arange(5, device=device), kernels=kernels)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("classes", [7, 9001])
 def test_cross_entropy_makes_no_float32_logits(device, kernels, classes, reduction):

@@ -1,4 +1,4 @@
-"""Softmax cross-entropy, from the logits in their own dtype and one float a row.
+"""Softmax cross-entropy, from the logits in their own dtype and two floats a row.
 
 Log-probabilities become `logits - log_sum_exp`. That is elementwise, so it is inlined into the
 gradient and never stored.
@@ -27,11 +27,11 @@ def log_softmax(b: Builder, node: fx.Node, x: View, dim: int, half_to_float: boo
     if not b.can_fuse(x) or len(x.shape) != 2 or dim % 2 != 1 or x.strides[1] != 1:
         return None
     logits = before_widening(b, x)
-    norm = b.new((x.shape[0],), accumulator(x.dtype))
-    b.kernel(LogSumExp(x.shape[0], x.shape[1], logits.strides[0], logits.dtype), [logits], [norm])
+    top, rest = norm = [b.new((x.shape[0],), accumulator(x.dtype)) for _ in range(2)]
+    b.kernel(LogSumExp(x.shape[0], x.shape[1], logits.strides[0], logits.dtype), [logits], norm)
     out = b.new(x.shape, node.meta["val"].dtype)
-    b.assign((out, term(logits) - views.along(norm, [0], 2)))
-    b.facts["log-softmax of", out.storage] = (out, logits, norm)
+    b.assign((out, term(logits) - views.along(top, [0], 2) - views.along(rest, [0], 2)))
+    b.facts["log-softmax of", out.storage] = (out, logits, top, rest)
     return out
 
 
@@ -44,13 +44,13 @@ def nll_loss(
     b: Builder, node: fx.Node, x: View, target: View, weight: Any, reduction: int, ignored: int
 ) -> Any:
     narrow = before_widening(b, x)
-    made, logits, norm = b.facts.get(("log-softmax of", narrow.storage), (None,) * 3)
+    made, logits, top, rest = b.facts.get(("log-softmax of", narrow.storage), (None,) * 4)
     if made != narrow or weight is not None or target.dtype != torch.int64:
         return None
-    picked = b.call(pick, (logits, target, ignored), b.new(norm.shape, logits.dtype))
+    picked = b.call(pick, (logits, target, ignored), b.new(top.shape, logits.dtype))
     counts = apply("ne", raw(target), integer(ignored))
-    losses = where(counts, rounded(term(norm) - picked, made.dtype), 0)
-    total, count = b.sums([losses, where(counts, 1, 0)], norm, [0])
+    losses = where(counts, rounded(term(top) - picked + rest, made.dtype), 0)
+    total, count = b.sums([losses, where(counts, 1, 0)], top, [0])
     if reduction != _NONE:
         losses = term(total) / count if reduction == _MEAN else term(total)
     loss = b.map(losses, x.dtype)
