@@ -123,8 +123,11 @@ class _Lowering:
 
     def placeholder(self, node: fx.Node, strides: tuple[int, ...] | None = None) -> View:
         value = node.meta["val"]
-        if strides is None or not layouts.is_dense(value.shape, strides):
+        if strides is None:
             strides = value.stride()
+        elif not layouts.is_dense(value.shape, strides):
+            # The output may overlap itself, as `unfold`'s does; its gradient must not.
+            strides = layouts.dense_like(value.shape, value.stride())
         self.values[node] = self.b.new(value.shape, value.dtype, strides, value.device)
         return self.values[node]
 

@@ -23,6 +23,14 @@ def test_many_different_shapes(pair):
         twins.step(shape)
 
 
+def test_an_output_of_overlapping_windows(pair):
+    class Windows(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).unfold(1, 3, 1)
+
+    pair(Windows(6, 6)).step((5, 6))
+
+
 @pytest.mark.may_run_eagerly
 def test_empty_batch(pair):
     twins = pair(ConvNet(), IMAGES)
