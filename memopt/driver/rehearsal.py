@@ -33,13 +33,23 @@ def untouched(model: nn.Module) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     slots = [(m, name, b) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
     values = [buffer.detach().clone() for _, _, buffer in slots]
-    gpus = {t.device for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
+    # Assigning to `.data` or resizing leaves the same tensor, but in other memory or another shape.
+    tensors = (*model.parameters(), *model.buffers())
+    homes = [(t, t.data) for t in tensors if internals.is_plain(t) and not t.is_meta]
+    held = (value for _, old in attributes for value in old.values())
+    generators = [(v, v.get_state()) for v in held if isinstance(v, torch.Generator)]
+    gpus = {t.device for t in tensors if t.is_cuda}
     try:
         with torch.random.fork_rng(list(gpus)):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        for generator, state in generators:
+            generator.set_state(state)
+        for tensor, home in homes:
+            if tensor.device != home.device or not tensor.is_set_to(home):
+                tensor.data = home
         for now, old in attributes:
             for name in now.keys() - old.keys():
                 del now[name]

@@ -123,6 +123,29 @@ def test_noise_drawn_in_a_custom_backward(pair):
     pair(Lambda(lambda mlp, x: Noisy.apply(mlp(x)), MLP())).check(scenario)
 
 
+@pytest.mark.may_run_eagerly
+@pytest.mark.parametrize("change", ["momentum", "resize", "generator"])
+def test_discovery_leaves_weights_buffers_and_generators_alone(pair, change):
+    class Stateful(MLP):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(0))
+            self.generator = torch.Generator().manual_seed(1)
+
+        @torch.compiler.disable
+        def update(self):
+            if change == "momentum":  # as MoCo does
+                self.last.weight.data = self.last.weight.data * 0.9
+            elif change == "resize":  # as quantization's observers do
+                self.seen.resize_(4).fill_(1)
+            return torch.rand(6, generator=self.generator) * (change == "generator")
+
+        def forward(self, x):
+            return super().forward(x + self.update().to(x))
+
+    pair(Stateful(), ROWS).step(ROWS)
+
+
 def test_weights_changed_in_forward(pair):
     def clipping(mlp, x):
         mlp.first.weight.data.clamp_(-0.2, 0.2)
