@@ -6,17 +6,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import torch_internals as internals
 from ..capture.joint import run_eagerly
 from ..ir import SNAPSHOT_BYTES, Program
 from ..rewrite.prune import flows
 
+_BACKENDS = {
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+}
+
 
 class Recording(NamedTuple):
     inputs: list[torch.Tensor]
     versions: list[int]
     random_state: tuple[torch.Tensor, torch.Tensor | None] | None
+    attention: list[SDPBackend]  # those allowed; only the math one has a second derivative
 
 
 class Replay:
@@ -48,7 +57,8 @@ class Replay:
         if self.random:
             cuda = self.device.type == "cuda"
             state = torch.get_rng_state(), torch.cuda.get_rng_state(self.device) if cuda else None
-        return Recording(kept, [internals.version(tensor) for tensor in kept], state)
+        attention = [backend for backend, enabled in _BACKENDS.items() if enabled()]
+        return Recording(kept, [internals.version(tensor) for tensor in kept], state, attention)
 
     def _forward(self, recording: Recording) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         inputs = []
@@ -72,6 +82,7 @@ class Replay:
                 stack.enter_context(
                     torch.autocast(kind, self.autocast.get(kind), kind in self.autocast)
                 )
+            stack.enter_context(sdpa_kernel(recording.attention))
             return inputs, run_eagerly(self.graph, inputs)
 
     def gradients(

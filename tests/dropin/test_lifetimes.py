@@ -76,6 +76,23 @@ def test_gradient_penalty(pair):
     twins.step(IMAGES)
 
 
+@pytest.mark.may_fall_back
+def test_gradient_penalty_through_math_attention(pair):
+    class Attention(MLP):
+        def forward(self, x):
+            h = self.first(x)
+            return F.scaled_dot_product_attention(h, h, h)
+
+    def scenario(model):
+        x = batch(model, (2, 2, *ROWS)).requires_grad_()
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            output = model(x)
+        (gradient,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        gradient.square().sum().backward()
+
+    pair(Attention()).check(scenario)
+
+
 @pytest.mark.may_run_eagerly
 def test_per_sample_gradients_with_torch_func(pair):
     twins = pair(MLP(), ROWS)
