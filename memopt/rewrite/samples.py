@@ -134,4 +134,6 @@ def _in_call(op: Op, first: View, place: Place) -> Places | None:
     pools = op.name.startswith(_POOLS) and "backward" not in op.name and len(first.shape) > 3
     if pools or isinstance(op.body, MaxPool | LogSumExp):
         count = 1
-    return dict.fromkeys([*args[:count], *results], place) if count else None
+    if not count or set(args[:count]) & set(args[count:]):  # the batch is the weights as well
+        return None
+    return dict.fromkeys([*args[:count], *results], place)

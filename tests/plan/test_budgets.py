@@ -203,6 +203,13 @@ def test_samples_that_meet_are_never_separated(device, mix):
     assert_planned(model)
 
 
+def test_a_batch_that_is_its_own_filters_is_not_separated(device):
+    model = Lambda(lambda x: F.conv1d(y := x.sin(), y, padding=20).tanh().sum(2))
+    x = torch.randn(8, 3, 120, device=device, dtype=torch.float64)
+    expected = model(x)
+    torch.testing.assert_close(memopt.optimize(model, budget="min")(x), expected)
+
+
 @pytest.mark.parametrize("returns_logits", [False, True])
 def test_a_large_head_and_its_loss_run_in_slices_of_rows(device, returns_logits, monkeypatch):
     def function(body, head, x, target):
