@@ -168,6 +168,12 @@ def test_cross_entropy_makes_no_float32_logits(device, kernels, classes, reducti
     assert max(tensor.storage.nbytes for tensor in plan.schedule.tensors) < 10 * classes * 4
 
 
+def test_cross_entropy_of_strided_logits(device, kernels):
+    x = torch.randn(5, 7, 2, device=device, dtype=torch.bfloat16) * 3
+    model = Lambda(lambda x, y: F.cross_entropy(x[..., 0].float(), y).to(x.dtype))
+    assert_matches_eager(model, x, torch.arange(5, device=device), kernels=kernels)
+
+
 @pytest.mark.parametrize("options", [{"label_smoothing": 0.1}, {"weight": True}], ids=str)
 def test_cross_entropy_options(device, kernels, options):
     def loss(x, t):

@@ -46,7 +46,9 @@ def before_widening(b: Builder, view: View) -> View:
         v.numel == out.numel and layouts.same_layout(v.shape, v.strides, layouts.dense(v.shape))
         for v in (out, view)
     )
-    return (whole and views.reshaped(source, view.shape)) or view
+    narrow = views.reshaped(source, view.shape) if whole else None
+    # The cast may also have closed gaps, and kernels walk a row element by element.
+    return narrow if narrow and narrow.strides[-1:] in ((), (1,)) else view
 
 
 @rule(aten.copy.default)
