@@ -210,7 +210,9 @@ class Run:
 
         topology, executable = self.graph.topology, self.executable
         complete = all(_will_run(self.stage_nodes[n]) for n in topology.reached(tangents))
-        reached = topology.closure(tangents) if complete else frozenset(tangents)
+        # Autograd hands a feature's gradient back once, summed, so only one pass may wait for it.
+        goes_on = complete and not self.passes
+        reached = topology.closure(tangents) if goes_on else frozenset(tangents)
         pattern = Pattern(reached - bypassed | frozenset(tangents), bypassed)
         # The caller's part of a bypassed feature is late if another device's thread computes it.
         late = (topology.outputs - reached | bypassed) - self.arrived

@@ -132,6 +132,22 @@ def test_random_uses_of_returned_features(pair):
         twins.check(lambda model, seed=seed: scenario(model, seed))
 
 
+@pytest.mark.parametrize("kind", ["head", "view"])
+def test_two_heads_that_start_apart_share_a_returned_feature(pair, kind):
+    def heads(trunk, first, second, x):
+        h = trunk(x)
+        other = first(h) if kind == "head" else h.view(-1)
+        return second(h), other, h, other.sin()
+
+    def scenario(model):
+        logits, other, _, _ = model(batch(model, ROWS))
+        (loss_of(logits) + loss_of(other)).backward()
+
+    twins = pair(Lambda(heads, MLP(), MLP(), MLP()))
+    twins.check(scenario)
+    twins.check(scenario)
+
+
 def test_gradients_of_returned_views_of_one_tensor(pair):
     class Split(MLP):
         def forward(self, x):
