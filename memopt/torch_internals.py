@@ -176,11 +176,16 @@ def through_pre_hooks(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[
 # Operators
 
 Operator = torch._ops.OpOverload
+_UNDECLARED_VIEWS = (  # their schemas do not say that the results share the argument's memory
+    torch.ops.aten._unsafe_view.default,
+    torch.ops.aten.unsafe_split.Tensor,
+    torch.ops.aten.unsafe_split_with_sizes.default,
+)
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 
 def is_view(op: Any) -> bool:
-    return isinstance(op, Operator) and (op.is_view or op is torch.ops.aten._unsafe_view.default)
+    return isinstance(op, Operator) and (op.is_view or op in _UNDECLARED_VIEWS)
 
 
 def direct(function: Any) -> Any:

@@ -350,6 +350,16 @@ def test_float32_convolutions_are_never_less_exact_than_eagers(device, sizes):
     assert memopt.status(ours).planned_calls
 
 
+@pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_recurrent_cells(device, cell, batch):
+    def unrolled(cell, x):
+        return cell(x[2], cell(x[1], cell(x[0])))
+
+    x = torch.randn(3, batch, 6, device=device)
+    assert_matches_eager(Lambda(unrolled, cell(6, 16).to(device)), x)
+
+
 def test_complex_numbers(device, kernels):
     def rotate(x, angle):
         pairs = torch.view_as_complex(x.reshape(5, 3, 2))
