@@ -25,6 +25,7 @@ PRIMITIVES = {
     "sub": _infix("-", operator.sub),
     "mul": _infix("*", operator.mul),
     "div": _infix("/", operator.truediv),
+    "exact_div": Primitive("tl.div_rn({0}, {1})", operator.truediv),
     "lt": _infix("<", operator.lt),
     "le": _infix("<=", operator.le),
     "gt": _infix(">", operator.gt),

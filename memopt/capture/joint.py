@@ -10,17 +10,8 @@ from torch import fx
 from .. import torch_internals as internals
 from ..errors import Unsupported
 from ..ir import Origin
+from .marks import mark_gradients
 from .masks import simplify_masks
-
-
-@torch.library.custom_op("memopt::arrives", mutates_args=())
-def arrives(gradient: torch.Tensor, output: int) -> torch.Tensor:
-    """Marks an output's whole gradient: the caller's part plus what later outputs send back."""
-    return gradient.clone()
-
-
-arrives.register_fake(lambda gradient, output: torch.empty_like(gradient))
-
 
 _ENDS_CALL = "memopt_ends_call"
 
@@ -120,9 +111,7 @@ class _Tracer(fx.Interpreter):
 
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs = self.outputs(*inputs)
-        for index, output in enumerate(outputs):
-            if output.grad_fn is not None:
-                output.register_hook(lambda g, index=index: g if g is None else arrives(g, index))
+        mark_gradients(outputs)
         self.count = len(outputs)
         for index in self.apart:
             outputs[index] = internals.alias(outputs[index])

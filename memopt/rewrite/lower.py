@@ -14,7 +14,8 @@ from ..capture.joint import Joint
 from ..errors import Unsupported
 from ..ir import Form, Program, Receiver, Storage, View
 from . import library, views
-from .builder import Builder
+from .builder import Builder, copy_into
+from .prune import flows
 from .rules import RULES
 
 aten = torch.ops.aten
@@ -213,6 +214,22 @@ class _Lowering:
         self.deliver(Receiver(False, output), ours, (self.tangents[output].storage,))
         return self.tangents[output]
 
+    def follows(self, gradient: View, causes: list[View]) -> View:
+        """Pruning goes by what ops read, so a gradient that ignores its causes is made to."""
+        b, sources = self.b, {gradient.storage}
+        missing = {cause.storage for cause in causes} - sources
+        for op in reversed(b.ops):
+            if not (missing and op.backward):
+                break
+            for reads, writes in reversed(list(flows(op))):
+                if not sources.isdisjoint(writes):
+                    sources.update(reads)
+            missing -= sources
+        if not missing:
+            return gradient
+        reads = tuple(dict.fromkeys(view.storage for view in (gradient, *causes)))
+        return b.fill(copy_into, (gradient,), b.like(gradient), reads=reads)
+
     def lower(self, node: fx.Node) -> None:
         b, op = self.b, node.target
         b.origin = self.joint.origins[node]
@@ -231,6 +248,8 @@ class _Lowering:
             return args[0][args[1]]
         if op is torch.ops.memopt.arrives.default:
             return self.arrives(node, *args)
+        if op is torch.ops.memopt.follows.default:
+            return self.follows(*args)
         if op in _REINTERPRETATIONS:
             return library.call(b, node, args, kwargs, _copy_of(op))
         if internals.is_view(op):

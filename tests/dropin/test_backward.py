@@ -261,3 +261,34 @@ def test_jacobians_and_hessians(pair):
         )
 
     pair(MLP()).check(scenario)
+
+
+class AddAuxiliaryLoss(torch.autograd.Function):
+    """As mixtures of experts add their balancing loss."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_ones(())
+
+
+@pytest.mark.parametrize("kind", ["auxiliary", "sign", "feature"])
+def test_gradients_that_read_no_tangent_belong_to_their_head(pair, kind):
+    def heads(a, b, x):
+        if kind == "sign":
+            return a(x).sign(), b(x)
+        first = AddAuxiliaryLoss.apply(a(x), b(x).square().mean())
+        return first, first.sin().sum() if kind == "feature" else b(x).sin()
+
+    twins = pair(Lambda(heads, MLP(), MLP()))
+    for used in ([0], [1], [1], [0, 1]):
+
+        def scenario(model, used=used):
+            model.zero_grad()
+            outputs = model(batch(model, ROWS))
+            sum(loss_of(outputs[head]) for head in used).backward()
+
+        twins.check(scenario)

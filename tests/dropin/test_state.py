@@ -168,3 +168,7 @@ def test_python_and_numpy_generators_are_drawn_from_at_every_call(pair):
         return mlp(x) * random.random() + np.random.uniform()
 
     pair(Lambda(jittered, MLP())).check(scenario)
+
+
+def test_dropping_everything_draws_nothing(pair):
+    pair(torch.nn.Sequential(MLP(), torch.nn.Dropout(1.0))).step(ROWS)

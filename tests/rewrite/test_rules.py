@@ -417,3 +417,10 @@ def test_a_transposing_copy_before_a_sum_reads_in_runs(device, kernels, side):
     loop, _ = kernel_of(memopt.status(ours).plans[0].schedule.steps[0].op)
     assert not loop.reduces_across
     assert {loop.rows[-1], loop.cols[-1]} == {24, side * side}
+
+
+def test_whole_quotients_are_whole(device, kernels):
+    a, b = (torch.arange(1.0, 200, device=device) for _ in "ab")
+    model = memopt.optimize(Lambda(lambda x, y: x / y), kernels=kernels)
+    assert torch.equal(model(a[:, None] * b, b), a[:, None].expand(-1, len(b)))
+    assert_planned(model)

@@ -46,10 +46,10 @@ elementwise(aten.clamp_max)(lambda x, max: clamp(x, None, max))
 
 @elementwise(aten.div.Tensor, aten.div.Scalar)
 def divide(a: Any, b: Any) -> Term:
-    """ATen multiplies by a number's reciprocal only on CUDA; `floor` shows the difference."""
+    """Rounded as ATen does, since `floor` would show it: CUDA uses a number's reciprocal."""
     if b and not isinstance(b, View) and a.device.type == "cuda":
         return _operand(a) * varying(1 / b)
-    return _operand(a) / _operand(b)
+    return apply("exact_div", _operand(a), _operand(b))
 
 
 @elementwise(aten.pow.Tensor_Scalar)

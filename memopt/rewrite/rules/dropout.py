@@ -22,8 +22,10 @@ def _draw_mask(x: torch.Tensor, p: float) -> torch.Tensor:
 @rule(aten.native_dropout.default)
 def dropout(b: Builder, node: fx.Node, x: View, p: float, train: bool | None) -> Any:
     traced_mask = node.meta["val"][1]
-    if not b.can_fuse(x) or train is False or not 0 < p < 1:
+    if not b.can_fuse(x) or train is False or not 0 < p <= 1:
         return None
+    if p == 1:  # eager draws nothing
+        return b.map(term(x) * 0, x.dtype), b.map(term(0), torch.bool, x.shape)
     traced = library.as_traced(b, x, node.all_input_nodes[0].meta["val"])
     mask = b.new(x.shape, torch.bool, traced_mask.stride())
     scratch = x.nbytes * (1 if b.device.type == "cuda" else 2)
