@@ -424,3 +424,10 @@ def test_whole_quotients_are_whole(device, kernels):
     model = memopt.optimize(Lambda(lambda x, y: x / y), kernels=kernels)
     assert torch.equal(model(a[:, None] * b, b), a[:, None].expand(-1, len(b)))
     assert_planned(model)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 15, 24])
+def test_strided_pointwise_convolution_of_few_channels(device, monkeypatch, channels):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    x = torch.randn(4, channels, 112, 112, device=device)
+    assert_matches_eager(nn.Conv2d(channels, 48, 1, 2).to(device), x)

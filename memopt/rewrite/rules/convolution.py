@@ -213,8 +213,11 @@ def _data_gradient(b: Builder, g: View, weight: View, shape: Any, how: Geometry)
 
 def _weight_gradient(b: Builder, g: View, x: View, weight: View, how: Geometry) -> View:
     # For grouped channels-last weights, oneDNN's workspace is some 250 times their size.
-    wasteful = b.device.type == "cpu" and how.groups > 1 and x.nbytes < 100 * weight.nbytes
-    layout = layouts.dense if wasteful else layouts.channels_last
+    wasteful = how.groups > 1 and x.nbytes < 100 * weight.nbytes
+    # And with a part of a block of channels it corrupts memory: uxlfoundation/oneDNN#6035.
+    unsafe = weight.shape[2:] == (1, 1) and how.stride != (1, 1) and weight.shape[1] % 16
+    plain = b.device.type == "cpu" and (wasteful or unsafe)
+    layout = layouts.dense if plain else layouts.channels_last
     g, x = (b.in_layout(each, layout(each.shape)) for each in (g, x))
     out = b.new(weight.shape, g.dtype, layout(weight.shape))
     return b.call(weight_gradient, (g, x, weight.shape, how), out, flops=_flops(g.shape, weight))
