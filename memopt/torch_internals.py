@@ -360,6 +360,26 @@ def _upsampling_kept_whole() -> Iterator[None]:
             op._dispatch_cache.clear()
 
 
+@contextlib.contextmanager
+def _custom_functions_released() -> Iterator[None]:
+    """Tracing makes a class for each call of a custom Function, which holds what it saved.
+
+    Each keeps the one before alive, so it would take a collection for every layer to free them.
+    """
+    before = set(torch.autograd.Function.__subclasses__())
+    try:
+        yield
+    finally:
+        for kind in set(torch.autograd.Function.__subclasses__()) - before:
+            cells = zip(kind.backward.__code__.co_freevars, kind.backward.__closure__ or ())
+            for name, cell in cells if kind.__name__ == "ApplyTemplate" else ():
+                # Real tensors are another thread's.
+                if name == "saved_values" and any(
+                    map(fake_tensor.is_fake, leaves(cell.cell_contents))
+                ):
+                    cell.cell_contents = None
+
+
 def export_joint(function: Callable[..., Any], examples: Sequence[Any]) -> Exported:
     from torch._dynamo.convert_frame import compile_lock
     from torch._functorch import config
@@ -375,6 +395,7 @@ def export_joint(function: Callable[..., Any], examples: Sequence[Any]) -> Expor
         compile_lock,
         config.patch(backward_pass_autocast="off"),
         _upsampling_kept_whole(),
+        _custom_functions_released(),
         contextlib.ExitStack() as stack,
     ):
         joint = aot_export_joint_with_descriptors(

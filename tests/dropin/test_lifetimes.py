@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from compare import Lambda
 from dropin.twins import (
     IMAGES,
     MLP,
@@ -229,3 +230,27 @@ def test_a_second_backward_is_still_an_error(pair):
             loss.backward()
 
     pair(MLP()).check(scenario)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * ctx.saved_tensors[0] ** 2 * gradient
+
+
+def test_tracing_custom_functions_leaves_no_tensors_behind(pair):
+    def cubes(mlp, x):
+        x = mlp(x).repeat(1, 13)
+        for _ in range(12):
+            x = Cube.apply(x.tanh())
+        return x
+
+    pair(Lambda(cubes, MLP())).step(ROWS)
+    gc.collect()
+    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+    assert not [tensor for tensor in tensors if tensor.shape == (ROWS[0], 13 * ROWS[1])]
