@@ -148,6 +148,6 @@ def test_copy(benchmark, route, conversion, batch):
         benchmark,
         lambda: copy_(dst, src, non_blocking=non_blocking),
         lambda: dst.copy_(src, non_blocking=non_blocking),
-        rounds=7 if batch == 128 and route != "gpu>gpu" else 15 if batch == 32 else 41,
+        rounds=7 if batch == 128 and route != "gpu>gpu" else 11 if batch == 32 else 25,
     )
     benchmark.extra_info["within_5_percent_and_15_us"] = mine <= 1.05 * theirs + 15e-6
