@@ -20,11 +20,12 @@ from memopt.rewrite import rewrite
     ("dataset", "depth"),
     [("imagenet", 50), *(("cifar10", depth) for depth in (20, 110, 302, 1202))],
 )
-def test_planning(benchmark, dataset, depth):
+@pytest.mark.parametrize("budget", [0.25, "min"])
+def test_planning(benchmark, dataset, depth, budget):
     model = memopt.resnet.build("resnet", dataset, depth)
     size = (64, 3, 224, 224) if dataset == "imagenet" else (128, 3, 32, 32)
     example = example_for(model, size, None, None)
-    (graph,) = rehearse(model, Manager(Options(budget=0.25)), example, None).graphs
+    (graph,) = rehearse(model, Manager(Options(budget=budget)), example, None).graphs
 
     started = time.process_time()
     rewrite(graph.segment.joint)
@@ -37,5 +38,5 @@ def test_planning(benchmark, dataset, depth):
         steps=len(plan.schedule.steps),
         arena_over_live_bytes=round(plan.arena_bytes / live_bound(blocks), 3),
     )
-    print(f"\nResNet-{depth}: {benchmark.extra_info}")
+    print(f"\nResNet-{depth} at {budget}: {benchmark.extra_info}")
     assert plan.peak_bytes <= 0.25 * plan.eager_peak_bytes

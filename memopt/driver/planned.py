@@ -146,7 +146,7 @@ class PlannedGraph:
     @property
     def executable(self) -> Executable:
         if (plan := self.plan) not in self._executables:
-            with planning:
+            with planning, collector_paused():
                 self._executables[plan] = Executable(plan, self.pattern)
         return self._executables[plan]
 

@@ -63,7 +63,7 @@ def frontier(
     barred: set[Drop] = set()
     moves: list[_Move] = []  # since the best
     stalled = retreats = 0
-    stride = _STRIDE * min(6, max(1, len(problem.ops) / 2000))  # fewer rounds where each is long
+    haste = min(6, max(1, len(problem.ops) / 2000))  # fewer rounds where each is long
     while True:
         memory = timeline.memory.copy()
         memory[timeline.boundary] += ballast
@@ -78,14 +78,14 @@ def frontier(
             )
         peak_base = timeline.slots[int(memory.argmax())].base
         chosen = _Round(timeline, drops, barred, smallest).choose(
-            memory, 0 if stalled > 1 else stride
+            memory, 0 if stalled > 1 else _STRIDE * haste
         )
         stalled += 1
         if chosen and stalled <= _PATIENCE and timeline.seconds <= slowest:
             moves += chosen
             drops = drops.union(*(move.drops for move in chosen))
             timeline = simulate(problem, drops)
-        elif moves and retreats < _RETREATS:
+        elif moves and retreats < _RETREATS / haste:
             guilty = [move for move in moves if move.recomputed_at == peak_base] or moves[:1]
             barred.update(move.drops[0] for move in guilty)
             drops, timeline, moves, stalled = best_drops, best_timeline, [], 0

@@ -6,6 +6,7 @@ saved; `prune` drops what is unused.
 """
 
 from ..capture.joint import Joint
+from ..collector import collector_paused
 from ..ir import Program
 from .bit_masks import save_comparisons_as_bits
 from .fuse import fuse
@@ -14,6 +15,7 @@ from .lower import lower
 from .prune import drop_unused
 
 
+@collector_paused()  # it makes many small objects, and each sweep walks the whole fx graph
 def rewrite(joint: Joint) -> Program:
     fused = drop_unused(inline(fuse(drop_unused(lower(joint)))))
     return drop_unused(save_comparisons_as_bits(fused))
