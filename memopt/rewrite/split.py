@@ -30,14 +30,33 @@ def _shape(op: Op, operand: View | Ref) -> View:
     return as_view(operand, op.body.shape) if isinstance(operand, Ref) else operand
 
 
+class _Queue:
+    """What is not done until the last slice has run, and so what must wait behind it."""
+
+    def __init__(self) -> None:
+        self.reads: set[Storage] = set()
+        self.writes: set[Storage] = set()
+        self.effect = False
+
+    def add(self, op: Op) -> None:
+        self.reads.update(op.reads)
+        self.writes.update(op.writes)
+        self.effect |= op.effect
+
+    def delays(self, op: Op) -> bool:
+        overwrites = any(storage.replaces in self.reads for storage in op.writes)
+        return overwrites or (op.effect and self.effect) or not self.writes.isdisjoint(op.reads)
+
+
 def _grow(program: Program, seed: View, admits: Callable[[Op], bool]) -> Region:
     """The ops downstream of `seed` that keep its first dimension's samples apart."""
     batch, known = seed.shape[0], {seed.storage: seed.strides[0]}
     region = Region(batch, {}, {})
     late: set[Storage] = set()  # not complete until the last slice has run
+    queue = _Queue()
     for index, op in enumerate(program.ops):
         if index == program.boundary:
-            late.clear()
+            late, queue = set(), _Queue()
         if late.isdisjoint(op.reads) and admits(op) and (found := places(op, known, batch)):
             own = {*region.steps.keys() & op.reads, *op.writes}
             outer = [(_shape(op, v), p) for v, p in found.items() if p and v.storage not in own]
@@ -48,9 +67,11 @@ def _grow(program: Program, seed: View, admits: Callable[[Op], bool]) -> Region:
                         step = operand.strides[place.dim] * place.inner
                         known[operand.storage] = region.steps[operand.storage] = step
                 late.update(s for s in op.writes if s not in region.steps)
+                queue.add(op)
                 continue
-        if not late.isdisjoint(op.reads) or any(s in region.steps for s in op.reads):
+        if queue.delays(op) or any(s in region.steps for s in op.reads):
             late.update(op.writes)
+            queue.add(op)
     return region
 
 
@@ -136,19 +157,20 @@ class _Unroller:
         return self.region.steps[view.storage] * self.region.batch
 
     def phase(self, ops: tuple[Op, ...]) -> list[Op]:
-        """Other ops run within the first slice or, if they need its results, at the end."""
+        """Other ops run within the first slice or, if they must wait for the others, at the end."""
         inside = [op for op in ops if op in self.region.ops]
         if not inside:
             return list(ops)
         stop = ops.index(inside[-1]) + 1
         first, after = [], list[Op]()
-        late = {s for op in inside for s in op.writes}
+        queue = _Queue()
         for op in ops[:stop]:
             if op in self.region.ops:
                 first += self.sliced(op, 0)
-            elif not late.isdisjoint(op.reads) or (op.effect and any(o.effect for o in after)):
+                queue.add(op)
+            elif queue.delays(op):
                 after.append(op)
-                late.update(op.writes)
+                queue.add(op)
             else:
                 first.append(op)
         rest = [self.sliced(op, part) for part in range(1, len(self.slices)) for op in inside]

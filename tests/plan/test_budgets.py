@@ -203,6 +203,39 @@ def test_samples_that_meet_are_never_separated(device, mix):
     assert_planned(model)
 
 
+def decays(f, state, x):
+    y = x * state.running_var
+    state.running_var.mul_(0.5)
+    return f(y)
+
+
+def decays_after_a_mix(f, state, x):
+    mixed = x.sin().softmax(0) @ state.running_var
+    state.running_var.mul_(0.5)
+    return f(x), mixed
+
+
+def draws_twice(f, state, x):
+    first = torch.bernoulli(y := x.sigmoid())
+    return first, f(y + torch.randn_like(state.running_var))
+
+
+@pytest.mark.parametrize("function", [decays, decays_after_a_mix, draws_twice])
+def test_slices_keep_updates_and_draws_in_order(device, function):
+    wide = nn.Sequential(nn.Linear(4, 4096), nn.Tanh(), nn.Linear(4096, 4))
+    model = Lambda(function, wide, nn.BatchNorm1d(4)).to(device, torch.float64)
+    ours = memopt.optimize(copy.deepcopy(model), budget="min")
+    x = torch.randn(64, 4, device=device, dtype=torch.float64)
+    results = []
+    for each in (ours, model):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            results.append((each(x), each.state_dict()))
+    torch.testing.assert_close(*results)
+    assert_planned(ours)
+    assert function is draws_twice or "gather" in step_names(ours)
+
+
 def test_a_batch_that_is_its_own_filters_is_not_separated(device):
     model = Lambda(lambda x: F.conv1d(y := x.sin(), y, padding=20).tanh().sum(2))
     x = torch.randn(8, 3, 120, device=device, dtype=torch.float64)
