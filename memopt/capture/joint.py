@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from .. import strides as layouts
 from .. import torch_internals as internals
 from ..errors import Unsupported
 from ..ir import Origin
@@ -96,7 +97,9 @@ class _Tracer(fx.Interpreter):
             if stays and aliased and base is not result and id(result) not in known:
                 self.apart.add(len(outputs))
                 base = result
-            if id(result) in known or not aliased or base.dtype != result.dtype:
+            # A base with gaps, such as a detached slice, may come back in another layout.
+            gaps = id(base) not in given and not layouts.is_dense(base.shape, base.stride())
+            if id(result) in known or not aliased or gaps or base.dtype != result.dtype:
                 base = result
             if id(base) not in known:
                 known[id(base)] = Source(False, len(outputs))

@@ -171,6 +171,16 @@ def test_outputs_that_alias_stay_aliases(pair):
     pair(Lambda(aliases, MLP())).check(scenario)
 
 
+def test_views_of_a_detached_slice(pair):
+    def corners(conv, x):
+        y = conv(x)
+        rows = y[:, :, :2].detach()
+        return y.sum(), rows[0, 0], rows[0, 1]
+
+    twins = pair(Lambda(corners, torch.nn.Conv2d(3, 4, 3)))
+    twins.check(lambda model: model(batch(model, IMAGES)))
+
+
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_model_changes_its_input_in_place(pair, requires_grad):
     def scenario(model):
