@@ -35,10 +35,10 @@ def _constant_value(graph: fx.GraphModule, node: fx.Node) -> torch.Tensor | None
         value = current.meta.get("example_value")
         if not current.op.startswith("call") or not isinstance(value, torch.Tensor):
             return None
-        if internals.version(value) or value.is_inference():  # those have no version to tell by
-            return None
         pending += [each for each in current.all_input_nodes if each not in needed]
         needed.update(current.all_input_nodes)
+    if _may_be_written(graph, needed):
+        return None
 
     interpreter, device = fx.Interpreter(graph), node.meta["example_value"].device
     gpus = [device] * (device.type == "cuda")
@@ -53,6 +53,21 @@ def _constant_value(graph: fx.GraphModule, node: fx.Node) -> torch.Tensor | None
                 interpreter.env[each] = interpreter.run_node(each)
         repeatable = all(map(torch.equal, before, random_state()))
     return interpreter.env[node] if repeatable else None
+
+
+def _may_be_written(graph: fx.GraphModule, nodes: set[fx.Node]) -> bool:
+    """Through any alias: `.data` has a version of its own, and `_foreach_` calls leave none."""
+    values = {node: node.meta.get("example_value") for node in graph.graph.nodes}
+    tensors = {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
+    homes = {node: v.untyped_storage() for node, v in tensors.items() if internals.has_storage(v)}
+    watched = {homes[node] for node in nodes if node in homes}
+    return any(
+        tensors[node].is_inference()  # those have no version to tell by
+        or internals.version(tensors[node])
+        or any(user not in tensors and user.op != "output" for user in node.users)
+        for node in tensors
+        if node in nodes or homes.get(node) in watched
+    )
 
 
 def _as_flag(mask: torch.Tensor | None) -> bool | None:

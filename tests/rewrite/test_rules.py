@@ -304,6 +304,24 @@ def test_only_a_causal_or_empty_mask_is_dropped(device, kernels, diagonal):
     assert ("arange" in step_names(ours)) == (diagonal == 1)
 
 
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda mask: mask[:, 1].zero_(),
+        lambda mask: mask.data[:, 1].zero_(),
+        lambda mask: torch._foreach_zero_([mask[:, 1]]),
+    ],
+    ids=["view", "data", "foreach"],
+)
+def test_a_mask_that_is_written_to_is_kept(device, hide):
+    def attend(x):
+        mask = torch.ones(8, 8, dtype=torch.bool, device=x.device)
+        hide(mask)
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+
+    assert_matches_eager(Lambda(attend), torch.randn(2, 2, 8, 16, device=device))
+
+
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
 def test_concatenation_in_one_kernel(device, kernels, layout):
     def function(x, y):
