@@ -101,6 +101,11 @@ def has_storage(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def saved_exponent(node: Any) -> Any:
+    """Of the autograd node for a power with a number as its exponent; else None."""
+    return node._saved_exponent if node.name() == "PowBackward0" else None
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 

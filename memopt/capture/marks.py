@@ -1,13 +1,20 @@
 """Operators that mark, in a traced backward, what only autograd's own graph knows."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-# Their gradient is zeros, whatever arrives.
-_FLAT = ("Sign", "Sgn", "Round", "Floor", "Ceil", "Trunc")
+from .. import torch_internals as internals
+
+# Nodes that may send back zeros without reading what arrives: steps, writes and random draws.
+_FLAT = re.compile(
+    r"(Sign|Sgn|Round|Floor|Ceil|Trunc|Angle|Copysign|Nextafter|Eq|Ne|Lt|Le|Gt|Ge|Zero|Fill|Copy"
+    r"|Bernoulli|Cauchy|Exponential|Geometric|LogNormal|Normal|Poisson|Random|Uniform)Backward"
+    r"|DivBackward[23]|CopySlices"  # that division has a rounding mode
+)
 Gradients = Sequence[torch.Tensor | None]
 
 
@@ -42,7 +49,7 @@ def mark_gradients(outputs: Sequence[torch.Tensor]) -> None:
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
             custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-            if custom or node.name().startswith(_FLAT):
+            if custom or _FLAT.match(type(node).__name__) or internals.saved_exponent(node) == 0:
                 node.register_hook(_mark_causes)
 
 

@@ -275,11 +275,22 @@ class AddAuxiliaryLoss(torch.autograd.Function):
         return gradient, gradient.new_ones(())
 
 
-@pytest.mark.parametrize("kind", ["auxiliary", "sign", "feature"])
+FLAT = {
+    "sign": lambda y: y.sign(),
+    "floor division": lambda y: y.div(2, rounding_mode="floor"),
+    "zeroth power": lambda y: y**0,
+    "fill": lambda y: y.clone().fill_(2),
+    "copy": lambda y: y.clone().copy_(y.detach() * 2),
+    "fill of a view": lambda y: y.clone()[:].zero_(),
+    "draw": lambda y: y.sigmoid().bernoulli(),
+}
+
+
+@pytest.mark.parametrize("kind", ["auxiliary", "feature", *FLAT])
 def test_gradients_that_read_no_tangent_belong_to_their_head(pair, kind):
     def heads(a, b, x):
-        if kind == "sign":
-            return a(x).sign(), b(x)
+        if kind in FLAT:
+            return FLAT[kind](a(x)), b(x)
         first = AddAuxiliaryLoss.apply(a(x), b(x).square().mean())
         return first, first.sin().sum() if kind == "feature" else b(x).sin()
 
