@@ -202,6 +202,12 @@ def direct(function: Any) -> Any:
     return function._op if isinstance(function, Operator) else function
 
 
+def is_custom_operator(target: Any) -> bool:
+    packet = getattr(target, "overloadpacket", target)
+    is_operator = isinstance(packet, torch._ops.OpOverloadPacket)
+    return is_operator and not packet._qualified_op_name.startswith("aten::")
+
+
 def mutates(op: Any) -> bool:
     return op._schema.is_mutable
 

@@ -35,6 +35,8 @@ def _constant_value(graph: fx.GraphModule, node: fx.Node) -> torch.Tensor | None
         value = current.meta.get("example_value")
         if not current.op.startswith("call") or not isinstance(value, torch.Tensor):
             return None
+        if internals.is_custom_operator(current.target):  # it may keep state
+            return None
         pending += [each for each in current.all_input_nodes if each not in needed]
         needed.update(current.all_input_nodes)
     if _may_be_written(graph, needed):

@@ -322,6 +322,21 @@ def test_a_mask_that_is_written_to_is_kept(device, hide):
     assert_matches_eager(Lambda(attend), torch.randn(2, 2, 8, 16, device=device))
 
 
+def test_a_mask_from_a_custom_operator_is_no_constant():
+    current = torch.ones(8, 8, dtype=torch.bool)
+
+    @torch.library.custom_op("memopt_tests::current_mask", mutates_args=())
+    def mask(size: int) -> torch.Tensor:
+        return current.clone()
+
+    mask.register_fake(lambda size: torch.empty(size, size, dtype=torch.bool))
+    model = Lambda(lambda x: F.scaled_dot_product_attention(x, x, x, attn_mask=mask(8)))
+    x = torch.randn(2, 2, 8, 16)
+    ours = assert_matches_eager(model, x)
+    current[:, 1] = False
+    torch.testing.assert_close(observe(ours, [x]), observe(model, [x]))
+
+
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
 def test_concatenation_in_one_kernel(device, kernels, layout):
     def function(x, y):
