@@ -55,22 +55,30 @@ def workspace(loop: Loop) -> int:
         return 0
     dim, length = _slicing(loop)
     dtype = _compute_dtype(loop)
-    large: list[bool] = []
-    alive: set[int] = set()
+    shape = (*loop.shape[:dim], length, *loop.shape[dim + 1 :])
+    # The dimensions that each value varies in: two broadcast operands can make a full result.
+    spans: list[set[int]] = []
+    alive: dict[int, int] = {}
     most = 0
     for index, (value, deaths) in enumerate(zip(loop.values, _deaths(loop))):
+        span, itemsize = set[int]().union(*(spans[arg] for arg in value.args)), dtype.itemsize
         if value.op == "load":
-            large.append(all(loop.operands[value.detail].strides))
-            allocates = loop.operands[value.detail].dtype != dtype
+            operand = loop.operands[value.detail]
+            span = {at for at, stride in enumerate(operand.strides) if stride}
+            allocates = operand.dtype != dtype or min(operand.strides) < 0
+            itemsize = 8 if operand.dtype is None else itemsize
         else:
-            large.append(value.op not in ("sum", "max") and any(large[a] for a in value.args))
             allocates = value.op != "cast" or value.detail != dtype or value.args[0] in alive
-        if large[index] and allocates:
-            alive.add(index)
-        most = max(most, len(alive))
-        alive.difference_update(deaths)
-    most += any(store.kind == "m2" for store in loop.stores) + (len(loop.stores) > 1)
-    return most * dtype.itemsize * math.prod(loop.shape) // loop.shape[dim] * length
+        if value.op in ("sum", "max"):
+            span -= set(range(len(shape) - len(loop.cols), len(shape)))
+        spans.append(span)
+        if allocates and span:
+            alive[index] = itemsize * math.prod(shape[at] for at in span)
+        most = max(most, sum(alive.values()))
+        for dead in deaths:
+            alive.pop(dead, None)
+    copies = any(store.kind == "m2" for store in loop.stores) + (len(loop.stores) > 1)
+    return most + copies * dtype.itemsize * math.prod(shape)
 
 
 def _window(operand: Operand, base: torch.Tensor, shape: Sequence[int], shift: int) -> torch.Tensor:

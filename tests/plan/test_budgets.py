@@ -64,6 +64,13 @@ def test_the_measured_peak_keeps_the_budget(device, kind):
     assert_planned(model)
 
 
+def test_temporaries_made_from_broadcasts_are_counted(device):
+    model = Lambda(lambda x: ((x[:, None] - x).exp() + (x[:, None] * x).sin()).sum(1))
+    x = torch.randn(256, device=device)
+    memopt.optimize(model, example_inputs=[x], kernels="torch")
+    assert step_bytes(model, x) <= 1.03 * plan_of(model).peak_bytes
+
+
 def test_a_tighter_budget_never_gives_a_higher_peak(device):
     model = memopt.optimize(network("residual", 6).to(device), (16, 3, 16, 16), budget=1.0)
     plan = plan_of(model)
