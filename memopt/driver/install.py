@@ -142,9 +142,13 @@ class OptimizedForward:
         )
 
 
-def _module_died(forward: weakref.ref[OptimizedForward], _: object) -> None:
+def _module_died(
+    forward: weakref.ref[OptimizedForward],
+    _: object,
+    exiting: Callable[[], bool] = sys.is_finalizing,  # by then this file's globals may be gone
+) -> None:
     alive = forward()
-    if alive is not None and alive.manager is not None:
+    if alive is not None and alive.manager is not None and not exiting():
         alive.detach()
 
 

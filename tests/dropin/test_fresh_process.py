@@ -1,6 +1,8 @@
 """What only another process can show: repeatability, and Dynamo's changes on its first use."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -24,6 +26,15 @@ def global_settings():
         "modes": (torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()),
         "upsampling": set(torch.ops.aten.upsample_nearest2d.vec.py_kernels),
     }
+
+
+def test_a_model_that_dies_at_exit_is_silent():
+    code = (
+        "import torch, memopt, memopt.driver.install as install\n"
+        "torch.install, torch.model = install, memopt.optimize(torch.nn.Linear(2, 2))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "Traceback" not in done.stderr
 
 
 def train():
