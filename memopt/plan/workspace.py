@@ -29,9 +29,12 @@ def of(op: Op, device: torch.device, measure: bool) -> int:
         return 0
     if isinstance(op.body, Sliced):
         piece = op.body.piece
-        results = sum(view.nbytes for view in views_in(piece.results))
-        copies = 4 if op.body.sums else piece.form is Form.ALLOCATES
-        return of(piece, device, measure) + copies * results
+        results = sum(
+            view.nbytes * (4 if at in op.body.summed else piece.form is Form.ALLOCATES)
+            for at, view in enumerate(piece.results)
+            if view is not None
+        )
+        return of(piece, device, measure) + results
     named = any(kind in op.name for kind in _MEASURED_KINDS)
     if op.body in _MATMULS or op.body is copy_into or not named:
         return _other_calls(op)

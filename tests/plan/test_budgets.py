@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import itertools
 import pickle
 
@@ -12,10 +13,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import memopt
-from memopt.plan import search
+from memopt.plan import problem, search
 from memopt.plan.budget import Budget
 from memopt.plan.layout import Policy
 from memopt.plan.planner import Planner
+from memopt.rewrite.sliced_calls import Sliced, in_slices
 
 
 def plan_of(model):
@@ -309,3 +311,22 @@ def test_the_peak_follows_whether_the_caller_keeps_a_large_output(device):
     model(x)[0].backward()
     assert plan_of(model).peak_bytes == kept
     assert_planned(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv1d(3, 5, 3), (7, 3, 20)),
+        (lambda: nn.Conv3d(3, 5, 3, bias=False), (7, 3, 5, 6, 7)),
+        (lambda: nn.ConvTranspose2d(3, 5, 3, 2), (7, 3, 6, 7)),
+    ],
+)
+def test_any_convolution_can_run_in_slices_of_the_batch(device, monkeypatch, make, shape):
+    def always_sliced(program, costs, kept):
+        yield dataclasses.replace(program, ops=tuple(in_slices(op) or op for op in program.ops))
+
+    monkeypatch.setattr(problem, "variants", always_sliced)
+    x = torch.randn(shape, device=device, dtype=torch.float64)
+    ours = assert_matches_eager(make().to(x), x)
+    steps = plan_of(ours).schedule.steps
+    assert sum(isinstance(step.op.body, Sliced) for step in steps) == 2
