@@ -1,5 +1,6 @@
 """Shared set-up. Without a GPU, Triton's kernels run in its interpreter."""
 
+import importlib.util
 import os
 
 import pytest
@@ -7,6 +8,10 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
+    if importlib.util.find_spec("triton"):
+        import bounds
+
+        bounds.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
