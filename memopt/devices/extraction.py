@@ -6,13 +6,14 @@ slot, the host fills the next, one stream uploads it, and another downloads the 
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 import numbers
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -25,6 +26,7 @@ from .readers import Reader, open_reader
 from .transfer import copy_
 
 Progress = Callable[[int, int | None], None]
+_T = TypeVar("_T")
 
 SLOTS = 3
 # A group shares one upload, one download and their events, which cost the host more than a small
@@ -165,7 +167,8 @@ class _Pipeline:
             )
             for _ in range(SLOTS)
         ]
-        self.helpers = ThreadPoolExecutor(reader.threads) if reader.threads else None
+        # One more than read, to collect: the first write to each page of the result is slow.
+        self.helpers = ThreadPoolExecutor(reader.threads + 1) if reader.threads else None
         # The buffers belong to this stream; drain() keeps them until the other two are done.
         self.compute = streams.current(self.device)
         self.upload, self.download = streams.side(self.device), streams.side(self.device)
@@ -174,15 +177,14 @@ class _Pipeline:
         batch_bytes = max(self.batch_size * math.prod(shape) * dtype.itemsize, 1)
         return self.batch_size * min(max(GROUP_BYTES // batch_bytes, 1), GROUP_BATCHES)
 
+    def _start(self, work: Callable[[], _T]) -> Callable[[], _T]:
+        """Returns a function that finishes the work, or without helpers does all of it."""
+        return work if self.helpers is None else self.helpers.submit(_in_any_mode, work).result
+
     def _start_reading(self, slot: _Slot) -> Callable[[], int]:
-        """Returns a function that finishes the read, and counts its samples."""
-        buffer = slot.staged[: self.rows]
-        if self.helpers is None:
-            return self.reader.claim(buffer)
-        # Modes are a thread's own, and in this one it can write buffers made in any.
-        fills = map(self.reader.claim, buffer.chunk(self.reader.threads))
-        shares = [self.helpers.submit(torch.inference_mode()(fill)) for fill in fills]
-        return lambda: sum(share.result() for share in shares)
+        parts = slot.staged[: self.rows].chunk(self.reader.threads or 1)
+        shares = [self._start(self.reader.claim(part)) for part in parts]
+        return lambda: sum(share() for share in shares)
 
     def run(self) -> Iterator[None]:
         """Yields whenever more results have reached the collector."""
@@ -192,14 +194,17 @@ class _Pipeline:
             slot.count = finish_reading()
             if slot.count == 0:
                 break
-            if following in busy:
-                self._collect(busy.popleft())
-                yield
+            finish_collecting = (
+                self._start_collecting(busy.popleft()) if following in busy else None
+            )
             finish_reading = self._start_reading(following)
             self._launch(slot)
             busy.append(slot)
+            if finish_collecting:
+                finish_collecting()
+                yield
         for slot in busy:
-            self._collect(slot)
+            self._start_collecting(slot)()
             yield
         if self.result is None:  # no samples: one blank one shows the shape of the result
             self._apply(self.slots[0].inputs[:1].zero_())
@@ -257,6 +262,12 @@ class _Pipeline:
             )
         return result
 
-    def _collect(self, slot: _Slot) -> None:
+    def _start_collecting(self, slot: _Slot) -> Callable[[], None]:
         slot.downloaded.wait()
-        self.collector.append(slot.landed[: slot.count])
+        return self._start(functools.partial(self.collector.append, slot.landed[: slot.count]))
+
+
+def _in_any_mode(work: Callable[[], _T]) -> _T:
+    """Modes are a thread's own, and in this one it can write buffers made in any."""
+    with torch.inference_mode():
+        return work()
