@@ -1,5 +1,6 @@
 """Warm trials up side by side, a wave at a time, so that each can then be timed on an idle card."""
 
+import functools
 import multiprocessing
 import os
 import time
@@ -16,9 +17,18 @@ _GIB = 1 << 30
 _ANSWER_SECONDS = 300
 
 
+@functools.cache
+def _context() -> Any:
+    """Workers are forked from a process that has done the slow imports, and never touched CUDA."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["bench.trial", "torchvision"])
+    return context
+
+
 class Worker:
     def __init__(self, pair: Pair, device: torch.device, compile_threads: int) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = _context()
         self.pair, self.started = pair, time.monotonic()
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(pair, device, compile_threads, theirs))

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import math
-import os
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -115,7 +114,9 @@ def _versions(*names: str) -> dict[str, str]:
 
 def serve(pair: Pair, device: torch.device, compile_threads: int, pipe: Connection) -> None:
     """Warm up, and then answer calls of the trial's methods by name, until killed."""
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(compile_threads))
+    from torch._inductor import config
+
+    config.compile_threads = compile_threads
     try:
         trial = Trial(pair, device)
         row = trial.warm_up()
