@@ -14,6 +14,10 @@ GROUPS = {
 _PEERS = ["eager", "checkpoint", "compile", "compile@0.5", "compile@0.2"]
 _BUDGETS = ["memopt", "memopt@1.0", "memopt@0.5", "memopt@0.25", "memopt@min"]
 _POLICIES = ["unshared@1.0", "keyed@1.0", "unshared@0.5", "keyed@0.5"]
+_EXTRAS = {
+    "resnet50": [*_POLICIES, "offload@0.25"],
+    "vit_b_16": ["memopt@0.15", "offload@0.15", "offload@min"],
+}
 
 
 class Case(NamedTuple):
@@ -42,7 +46,7 @@ class Case(NamedTuple):
             return ["eager", "compile", "memopt", "memopt@0.5", "memopt@0.25"]
         if self.batch:
             return ["eager", "checkpoint", "memopt"]
-        return _PEERS + _BUDGETS + _POLICIES * (self.workload == "resnet50")
+        return _PEERS + _BUDGETS + _EXTRAS.get(self.workload, [])
 
 
 class Pair(NamedTuple):

@@ -110,6 +110,15 @@ def sharing(results: Results) -> str:
     return _markdown(header, lines, left=3)
 
 
+def offload(results: Results) -> str:
+    lines = []
+    for case, rows in results.items():
+        for budget in (n.removeprefix("offload") for n in rows if n.startswith("offload")):
+            pair = (_cell(rows.get(name + budget), rows["eager"]) for name in ("memopt", "offload"))
+            lines.append([case, budget[1:] or "default", *pair])
+    return _markdown(["case", "budget", "without", "with offload"], lines, left=2)
+
+
 def optimize_net(results: Results) -> str:
     lines = []
     for name, every in results.items():
@@ -158,6 +167,7 @@ def sections(results: Results) -> Iterator[str]:
         "Inference": summary(results, inference=True),
         "Where memopt loses": losses(results),
         "What sharing alone saves": sharing(results),
+        "What offload buys": offload(results),
         "optimize-net's cases": optimize_net(results),
         "Every row": details(results),
         "Pairs with no figures": failures(results),

@@ -14,7 +14,7 @@ from ..ir import Form, Op, views_in
 from ..kernels import launch
 from ..rewrite.loops import kernel_of
 from ..rewrite.sliced_calls import PARTS, Sliced
-from . import workspace
+from . import link, workspace
 
 
 class _Roofline(NamedTuple):
@@ -27,7 +27,6 @@ class _Roofline(NamedTuple):
 # What an H100 sustains inside a training step, and the proportions of one CPU core.
 _GPU = _Roofline(2.8e12, {2: 6.5e14, 4: 2.8e14, 8: 4e13}, 4e-6, 3.5e-5)
 _CPU = _Roofline(5e9, {2: 5e10, 4: 8e10, 8: 3e10}, 2e-5, 0.0)
-LINK_BYTES_PER_SECOND = 5e10  # pinned host memory, either way
 
 
 @dataclass(eq=False)
@@ -49,6 +48,11 @@ class Costs:
     @property
     def _roofline(self) -> _Roofline:
         return _GPU if self.device.type == "cuda" else _CPU
+
+    @property
+    def link_bytes_per_second(self) -> float:
+        can_measure = self.measure and self.device.type == "cuda"
+        return link.measured(self.device) if can_measure else link.PCIE_5
 
     def issuing_seconds(self, ops: Sequence[Op]) -> float:
         launch = self._roofline.launch / (10 if self.graph_bytes else 1)

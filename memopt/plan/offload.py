@@ -16,7 +16,6 @@ import torch
 from ..ir import Form, Op, Storage, View
 from ..kernels.tiling import power_of_two
 from ..rewrite import transfers
-from .cost import LINK_BYTES_PER_SECOND
 from .problem import Problem
 from .timeline import Life, Timeline
 
@@ -42,7 +41,8 @@ def park(timeline: Timeline, host_bytes: int, stall: bool = False) -> Problem | 
         storage, made = life.storage, slots[life.start].base
         left = max(slots[use].base for use in life.uses if use < timeline.boundary)
         needed = min(slots[use].base for use in life.uses if use > timeline.boundary)
-        seconds = _MARGIN * storage.nbytes / LINK_BYTES_PER_SECOND
+        wait = storage.nbytes / problem.costs.link_bytes_per_second
+        seconds = _MARGIN * wait
         arrives, leaves = (
             max(sent, clock[made + 1]) + seconds,
             min(fetched, clock[needed]) - seconds,
@@ -56,7 +56,7 @@ def park(timeline: Timeline, host_bytes: int, stall: bool = False) -> Problem | 
             continue
         sent, fetched = arrives, leaves
         host_bytes -= power_of_two(storage.nbytes)  # the pinned allocator rounds up so
-        *ops, fetches[storage] = _transfers(storage, slots[life.start].op, stall)
+        *ops, fetches[storage] = _transfers(storage, slots[life.start].op, wait, stall)
         for op, place in zip(ops, (made, freed_after, fetched_after, needed - 1)):
             after.setdefault(place, []).append(op)
     if not fetches:
@@ -89,7 +89,7 @@ def _saved(timeline: Timeline) -> list[Life]:
     ]
 
 
-def _transfers(storage: Storage, writer: Op, stall: bool) -> list[Op]:
+def _transfers(storage: Storage, writer: Op, wait: float, stall: bool) -> list[Op]:
     """Start and finish of the way out, and of the way back; then a fetch that does not overlap."""
 
     def flat(of: Storage) -> View:
@@ -97,7 +97,6 @@ def _transfers(storage: Storage, writer: Op, stall: bool) -> list[Op]:
 
     host = Storage(f"{storage.name}@host", storage.nbytes, torch.device("cpu"))
     arriving = dataclasses.replace(storage)
-    wait = storage.nbytes / LINK_BYTES_PER_SECOND
 
     def op(
         name: str, body: Any, reads: tuple[Storage, ...], out: Storage | None, **fields: Any

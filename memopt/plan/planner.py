@@ -1,13 +1,13 @@
 """Choose a plan for one graph: walk its frontier until a candidate, once packed, fits."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..ir import Schedule
 from . import offload, search
 from .budget import Budget
-from .cost import LINK_BYTES_PER_SECOND
 from .layout import Policy, lay_out
 from .peak import with_peak
 from .plan import Plan
@@ -19,6 +19,8 @@ from .timeline import Drop, Timeline
 
 _INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat recomputing
 _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena for
+# Copies get in the computation's way, and others may share the link: a smaller gain is no gain.
+_OFFLOAD_GAIN = 0.97
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
 
 
@@ -120,23 +122,29 @@ class Planner:
         if not host_bytes or not self.problem.program.tangents:
             return plan
 
-        def rank(each: Plan) -> tuple[float, float]:
-            if limit is None:
-                return each.schedule.seconds > slowest, each.peak_bytes
-            return max(each.peak_bytes, limit), each.schedule.seconds
+        if limit is None and math.isfinite(budget.slowdown):
+            limit = plan.peak_bytes  # the default budget: offload may only buy time
+        goal = limit or 0
 
+        def rank(each: Plan) -> tuple[float, float]:
+            return max(each.peak_bytes, goal), each.schedule.seconds
+
+        best = plan
         for stall, timeline in self._starts_for_offload(plan):
-            if stall and limit is not None and plan.peak_bytes <= limit:
+            if stall and best.peak_bytes <= goal:
                 break
             if problem := offload.park(timeline, host_bytes, stall):
                 planner = Planner(iter([problem]), self.policy, self.eager_peak, self.fixed)
-                plan = min(plan, planner._choose(limit, slowest), key=rank)
-        return plan
+                parking = planner._choose(limit, slowest)
+                in_time = limit is not None or parking.schedule.seconds <= slowest
+                if in_time and _worth_offloading(parking, plan, goal):
+                    best = min(best, parking, key=rank)
+        return best
 
     def _starts_for_offload(self, plan: Plan) -> Iterator[tuple[bool, Timeline]]:
         index = next(index for (index, _), each in self._plans.items() if each is plan)
         # The link can carry this much in forward, so a plan that saves so much more may fit.
-        room = LINK_BYTES_PER_SECOND * plan.schedule.seconds / 5
+        room = self.problem.costs.link_bytes_per_second * plan.schedule.seconds / 5
         looser = next(
             i for i, p in enumerate(self._points) if p.peak <= self._points[index].peak + room
         )
@@ -159,3 +167,9 @@ class Planner:
 def _fragments(plan: Plan) -> bool:
     tolerated = _TOLERATED_WASTE + plan.peak_bytes // 12
     return plan.outside_bytes > tolerated and reservation(plan).waste > tolerated
+
+
+def _worth_offloading(parking: Plan, plain: Plan, goal: int) -> bool:
+    if parking.peak_bytes <= max(goal, _OFFLOAD_GAIN * plain.peak_bytes) < plain.peak_bytes:
+        return True
+    return parking.schedule.seconds <= _OFFLOAD_GAIN * plain.schedule.seconds

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import memopt
-from memopt.plan import problem, search
+from memopt.plan import problem, search, workspace
 from memopt.plan.budget import Budget
 from memopt.plan.layout import Policy
 from memopt.plan.planner import Planner
@@ -61,7 +61,10 @@ def test_the_measured_peak_keeps_the_budget(device, kind):
     eager = step_bytes(model, x)
     memopt.optimize(model, x.shape, budget=0.45)
     assert step_bytes(model, x) <= 1.03 * 0.45 * eager
-    assert plan_of(model).eager_peak_bytes <= 1.01 * eager
+    cublas = (
+        workspace.of_cublas(x.device, True) if x.is_cuda else 0
+    )  # made before `eager` was taken
+    assert plan_of(model).eager_peak_bytes <= 1.01 * eager + cublas
     assert any(step.recomputed for step in plan_of(model).schedule.steps)
     assert_planned(model)
 

@@ -2,12 +2,12 @@ import copy
 
 import pytest
 import torch
-from compare import assert_planned, observe, step_names
+from compare import Lambda, assert_planned, observe, step_names
 from memory import step_bytes
 from torch import nn
 
 import memopt
-from memopt.plan import offload, search
+from memopt.plan import link, offload, search
 from memopt.plan.budget import Budget
 from memopt.plan.layout import Policy
 from memopt.plan.planner import Planner
@@ -18,9 +18,10 @@ ROWS = (4096, 512)
 
 
 def noisy(depth=12):
-    """Masks cannot be recomputed, so only offload can take them off the device."""
+    """Noise cannot be recomputed, so only offload can take it off the device."""
+    noise = Lambda(lambda x: x * torch.rand_like(x))
     return nn.Sequential(
-        *(nn.Sequential(nn.Linear(512, 512), nn.Tanh(), nn.Dropout(0.1)) for _ in range(depth))
+        *(nn.Sequential(nn.Linear(512, 512), nn.Tanh(), noise) for _ in range(depth))
     )
 
 
@@ -51,6 +52,22 @@ def test_parked_tensors_leave_before_forward_returns_and_within_the_cap(stall):
     assert saved.isdisjoint(problem.parked)
 
 
+@pytest.mark.parametrize(
+    ("measured", "planned"), [(55, 50), (46, 50), (40, 35.36), (27, 25), (23, 25), (12, 12.5)]
+)
+def test_noise_in_the_links_speed_is_rounded_away(measured, planned):
+    assert link.rounded(measured * 1e9) == pytest.approx(planned * 1e9, rel=1e-3)
+
+
+@pytest.mark.gpu
+def test_offload_is_declined_on_a_slow_link(device, monkeypatch):
+    assert 1e9 < link.measured(device) < 1e12
+    monkeypatch.setattr(link, "measured", lambda device: 1e8)
+    for budget in (None, 0.8):
+        model = memopt.optimize(noisy().to(device), ROWS, budget=budget, offload=True)
+        assert "offload" not in step_names(model)
+
+
 @pytest.mark.gpu
 def test_offload_lowers_the_floor_and_is_never_planned_slower(device):
     model, x = noisy(24).to(device), torch.randn(ROWS, device=device)
@@ -60,7 +77,7 @@ def test_offload_lowers_the_floor_and_is_never_planned_slower(device):
     assert step_bytes(parking, x) < 0.9 * step_bytes(plain, x)
     assert_planned(parking)
     plans = [
-        memopt.status(memopt.optimize(model, ROWS, budget=0.5, offload=o)).plans[0]
+        memopt.status(memopt.optimize(model, ROWS, budget=0.8, offload=o)).plans[0]
         for o in (False, True)
     ]
     assert plans[1].schedule.seconds <= plans[0].schedule.seconds
