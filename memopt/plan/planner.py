@@ -136,8 +136,7 @@ class Planner:
             if problem := offload.park(timeline, host_bytes, stall):
                 planner = Planner(iter([problem]), self.policy, self.eager_peak, self.fixed)
                 parking = planner._choose(limit, slowest)
-                in_time = limit is not None or parking.schedule.seconds <= slowest
-                if in_time and _worth_offloading(parking, plan, goal):
+                if _worth_offloading(parking, plan, goal):
                     best = min(best, parking, key=rank)
         return best
 

@@ -61,8 +61,8 @@ def test_noise_in_the_links_speed_is_rounded_away(measured, planned):
 
 @pytest.mark.gpu
 def test_offload_is_declined_on_a_slow_link(device, monkeypatch):
-    assert 1e9 < link.measured(device) < 1e12
-    monkeypatch.setattr(link, "measured", lambda device: 1e8)
+    assert 1e8 < link.measured(device) < 1e12
+    monkeypatch.setattr(link, "measured", lambda device: 1e7)
     for budget in (None, 0.8):
         model = memopt.optimize(noisy().to(device), ROWS, budget=budget, offload=True)
         assert "offload" not in step_names(model)
@@ -88,7 +88,11 @@ def test_offload_lowers_the_floor_and_is_never_planned_slower(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("stalled", ["copies", "computation"])
 @pytest.mark.parametrize("retain", [False, True])
-def test_results_survive_a_stalled_stream(device, stalled, retain, monkeypatch):
+@pytest.mark.parametrize(
+    ("speed", "budget"), [(1e12, 0.4), (1e10, "min")], ids=["overlapping", "waiting"]
+)
+def test_results_survive_a_stalled_stream(device, stalled, retain, speed, budget, monkeypatch):
+    monkeypatch.setattr(link, "measured", lambda device: speed)
     copy_aside = transfers._copy_aside
 
     def slow(host, target, source, device):
@@ -99,7 +103,7 @@ def test_results_survive_a_stalled_stream(device, stalled, retain, monkeypatch):
 
     monkeypatch.setattr(transfers, "_copy_aside", slow)
     model = noisy().to(device)
-    ours = memopt.optimize(copy.deepcopy(model), budget="min", offload=True)
+    ours = memopt.optimize(copy.deepcopy(model), budget=budget, offload=True)
     for _ in range(2):  # new data, so that stale memory cannot pass
         x = torch.randn(ROWS, device=device)
         torch.testing.assert_close(observe(ours, [x]), observe(model, [x]), rtol=1e-3, atol=1e-2)
