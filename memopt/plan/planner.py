@@ -147,7 +147,9 @@ class Planner:
         looser = next(
             i for i, p in enumerate(self._points) if p.peak <= self._points[index].peak + room
         )
-        for stall, start in dict.fromkeys([(False, looser), (False, index), (True, index)]):
+        # Long chains of recomputation need all their inputs back at once; the fastest has none.
+        starts = [(False, looser), (False, index), (True, index), (True, 0)]
+        for stall, start in dict.fromkeys(starts):
             yield stall, search.simulate(self._points[start].problem, self._scheduled(start)[0])
 
     def _choose(self, limit: int | None, slowest: float) -> Plan:
@@ -170,5 +172,5 @@ def _fragments(plan: Plan) -> bool:
 
 def _worth_offloading(parking: Plan, plain: Plan, goal: int) -> bool:
     if parking.peak_bytes <= max(goal, _OFFLOAD_GAIN * plain.peak_bytes) < plain.peak_bytes:
-        return True
+        return parking.schedule.seconds <= search.SLOWEST * plain.schedule.seconds
     return parking.schedule.seconds <= _OFFLOAD_GAIN * plain.schedule.seconds

@@ -69,7 +69,8 @@ def test_offload_is_declined_on_a_slow_link(device, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_offload_lowers_the_floor_and_is_never_planned_slower(device):
+def test_offload_lowers_the_floor_and_is_never_planned_slower(device, monkeypatch):
+    monkeypatch.setattr(link, "measured", lambda device: link.PCIE_5)
     model, x = noisy(24).to(device), torch.randn(ROWS, device=device)
     plain, parking = (
         memopt.optimize(copy.deepcopy(model), ROWS, budget="min", offload=o) for o in (False, True)
@@ -81,15 +82,15 @@ def test_offload_lowers_the_floor_and_is_never_planned_slower(device):
         for o in (False, True)
     ]
     assert plans[1].schedule.seconds <= plans[0].schedule.seconds
-    capped = memopt.optimize(model, ROWS, budget="min", offload="9MiB")
-    assert 0 < parked_bytes(memopt.status(capped).plans[0]) <= 9 << 20
+    capped = memopt.optimize(model, ROWS, budget="min", offload="17MiB")
+    assert 0 < parked_bytes(memopt.status(capped).plans[0]) <= 17 << 20
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("stalled", ["copies", "computation"])
 @pytest.mark.parametrize("retain", [False, True])
 @pytest.mark.parametrize(
-    ("speed", "budget"), [(1e12, 0.4), (1e10, "min")], ids=["overlapping", "waiting"]
+    ("speed", "budget"), [(1e12, 0.4), (5e10, "min")], ids=["overlapping", "waiting"]
 )
 def test_results_survive_a_stalled_stream(device, stalled, retain, speed, budget, monkeypatch):
     monkeypatch.setattr(link, "measured", lambda device: speed)
