@@ -137,14 +137,14 @@ def optimize_net(results: Results) -> str:
 
 
 def details(results: Results) -> str:
-    lines = []
+    kinds, lines = ("predicted", "allocated", "kept", "reserved"), []
     for case, rows in results.items():
         for name, row in with_figures(rows).items():
-            sizes = (_mib(row.get(f"{k}_bytes")) for k in ("predicted", "allocated", "reserved"))
+            sizes = (_mib(row.get(f"{kind}_bytes")) for kind in kinds)
             spread = (row["slowest_seconds"] - row["fastest_seconds"]) / row["seconds"]
             times = f"{row['seconds'] * 1e3:.1f}", f"{spread:.0%}", f"{row['setup_seconds']:.0f}"
             lines.append([case, name, *sizes, *times])
-    sizes_header = ["predicted MiB", "allocated MiB", "reserved MiB"]
+    sizes_header = [f"{kind} MiB" for kind in kinds]
     return _markdown(["case", "contender", *sizes_header, "ms", "spread", "set-up s"], lines, 2)
 
 

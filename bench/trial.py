@@ -97,8 +97,13 @@ class Trial:
         return {"predicted_bytes": trace.peak, "all_tensors_bytes": every}
 
     def memory(self) -> dict[str, int | None]:
+        kept = meter.at_rest(self.device).above(self.base)
         usage = meter.peak(self.step, self.device).above(self.base)
-        return {"allocated_bytes": usage.allocated, "reserved_bytes": usage.reserved}
+        return {
+            "allocated_bytes": usage.allocated,
+            "reserved_bytes": usage.reserved,
+            "kept_bytes": kept.allocated,
+        }
 
     def seconds(self) -> float:
         return meter.seconds(self.step, self.device, 3 if self.device.type == "cuda" else 1)
