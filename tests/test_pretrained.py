@@ -54,22 +54,23 @@ def test_fine_tuning_follows_eagers_losses(resnet, device):
     x = photographs(224 if device.type == "cuda" else 128).to(device)
     labels = torch.arange(len(x), device=device)
 
-    def losses(model):
-        sgd, found = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), []
-        for _ in range(20):
-            sgd.zero_grad()
-            (loss := F.cross_entropy(model(x), labels)).backward()
-            sgd.step()
-            found.append(loss.item())
-        return torch.tensor(found)
+    eager = copy.deepcopy(resnet).to(device)
+    ours = memopt.optimize(copy.deepcopy(eager), x.shape)
+    sgd, losses = torch.optim.SGD(ours.parameters(), 3e-3, momentum=0.9), []
 
-    # Training amplifies rounding, so allow as much drift as eager has between two layouts.
-    expected = losses(copy.deepcopy(resnet).to(device))
-    control = losses(copy.deepcopy(resnet).to(device, memory_format=torch.channels_last))
-    allowed = 3 * (control - expected).abs().max() + 0.01 * expected[0]
-    assert allowed < (expected[0] - expected[-1]) / 3
-    ours = memopt.optimize(copy.deepcopy(resnet).to(device), x.shape)
-    got = losses(ours)
-    torch.testing.assert_close(got[:2], expected[:2], rtol=2e-3, atol=0)
-    assert (got - expected).abs().max() <= allowed
+    def loss_and_gradient(model):
+        model.zero_grad()
+        (loss := F.cross_entropy(model(x), labels)).backward()
+        return loss.item(), torch.cat([p.grad.flatten() for p in model.parameters()])
+
+    # Left alone, even two eager runs part within ten steps. So each starts from the same weights.
+    for _ in range(20):
+        eager.load_state_dict(ours.state_dict())
+        (loss, gradient), (expected, truth) = map(loss_and_gradient, (ours, eager))
+        assert loss == pytest.approx(expected, rel=1e-4)
+        assert (gradient - truth).norm() < 0.1 * truth.norm()  # a few ReLUs round the other way
+        torch.testing.assert_close(ours.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-3)
+        sgd.step()
+        losses.append(loss)
+    assert losses[-1] < losses[0] / 2
     assert_planned(ours)
