@@ -1,11 +1,15 @@
-"""Copies within host memory that do not go through OpenMP.
+"""Copies within host memory.
 
-PyTorch's own wait for a thread on every core. If one core is busy, as with a data loader, each copy
-then takes a scheduler's tick: 8 ms on an H100 machine, against 0.3 for 8 MiB.
+PyTorch's own use OpenMP. On an idle machine that is up to three times as fast as threads of ours,
+which have to be woken. But it waits for a thread on every core, and if one core is busy, as with a
+data loader, each copy takes a scheduler's tick: 8 ms on an H100 machine, against 0.3 for 8 MiB.
 """
 
 import ctypes
 import functools
+import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +17,11 @@ import torch
 
 SHARES = 4
 _SMALLEST_SHARE = 1 << 20
+_TRIAL_COPIES = 2  # the first wakes the threads, and only the last counts
+_TRIAL_SHARE = 0.04  # of the time
+_WEIGHT = 0.1  # of the latest copy: low enough that one hiccup does not unseat the faster way
+
+_Way = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 def numpy_has(dtype: torch.dtype) -> bool:
@@ -33,10 +42,7 @@ def _helpers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(SHARES - 1, "memopt-copy")
 
 
-def copy_in_shares(dst: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
-    """Both have one shape, and are not empty. Only PyTorch converts or gathers fast enough."""
-    if dst.dtype != src.dtype or not (dst.is_contiguous() and src.is_contiguous()):
-        return dst.copy_(src)
+def _copy_in_shares(dst: torch.Tensor, src: torch.Tensor) -> None:
     to, at, nbytes = dst.data_ptr(), src.data_ptr(), dst.nbytes
     size = max(_SMALLEST_SHARE, -(-nbytes // min(SHARES, torch.get_num_threads())))
     first, *rest = [(to + n, at + n, min(size, nbytes - n)) for n in range(0, nbytes, size)]
@@ -46,4 +52,39 @@ def copy_in_shares(dst: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
     finally:
         for share in shares:  # the memory must outlive them
             share.result()
+
+
+class Race:
+    """Copies by whichever way has lately been the faster, and now and then tries the other."""
+
+    def __init__(self, *ways: _Way) -> None:
+        self.paces = dict.fromkeys(ways, 0.0)  # seconds a byte
+        self.trials = [way for way in ways for _ in range(_TRIAL_COPIES)]
+        self.since_trial = 0.0  # the winner's paces, summed
+        self.lock = threading.Lock()
+
+    def __call__(self, dst: torch.Tensor, src: torch.Tensor) -> None:
+        with self.lock:
+            winner, *_, loser = sorted(self.paces, key=self.paces.__getitem__)
+            if self.since_trial * _TRIAL_SHARE > _TRIAL_COPIES * self.paces[loser]:
+                self.trials, self.since_trial = [loser] * _TRIAL_COPIES, 0.0
+            on_trial = bool(self.trials)
+            way = self.trials.pop() if on_trial else winner
+        started = time.perf_counter()
+        way(dst, src)
+        pace = (time.perf_counter() - started) / dst.nbytes
+        self.paces[way] += (1 if on_trial else _WEIGHT) * (pace - self.paces[way])
+        self.since_trial += 0 if on_trial else pace
+
+
+@functools.cache
+def _race(magnitude: int) -> Race:
+    return Race(torch.Tensor.copy_, _copy_in_shares)
+
+
+def copy_in_parallel(dst: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
+    """Both have one shape, and are not empty. Only PyTorch converts or gathers fast enough."""
+    if dst.dtype != src.dtype or not (dst.is_contiguous() and src.is_contiguous()):
+        return dst.copy_(src)
+    _race(dst.nbytes.bit_length())(dst, src)
     return dst

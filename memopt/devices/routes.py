@@ -138,7 +138,10 @@ def _over_host_link(
         direct &= not upload or host_bytes <= gpu_bytes
         return Route(Way.STAGED if stage else Way.TORCH, Way.DIRECT if direct else Way.TORCH, wire)
 
-    staged = Way.STAGED if gpu_bytes >= MIN_STAGED_BYTES else Way.TORCH
+    # A mere gather is quick, and staging gains on it only once its buffers take turns.
+    converts = gpu.dtype != host.dtype and not non_blocking
+    least = MIN_STAGED_BYTES * (1 if converts else DRIVER_FACTOR)
+    staged = Way.STAGED if gpu_bytes >= least else Way.TORCH
     # If the host waits anyway, converting there pays where it saves three quarters of the traffic.
     if not streamable or (host_bytes >= 4 * gpu_bytes and not non_blocking):
         return Route(staged, staged, wire)

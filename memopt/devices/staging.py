@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from .. import streams
-from .host import copy_in_shares
+from .host import copy_in_parallel
 from .memory import layout
 
 SLOT_BYTES = 8 << 20
@@ -87,7 +87,7 @@ def upload(
     with _lease(dst.device) as ring:
         for piece, (target, *rest) in _pieces(src, [dst, *operands], SLOT_BYTES // wire.itemsize):
             slot = _next(ring)
-            send(target, copy_in_shares(slot.like(piece, wire), piece), *rest)
+            send(target, copy_in_parallel(slot.like(piece, wire), piece), *rest)
             slot.fence.set(stream)
 
 
@@ -101,7 +101,7 @@ def download(
     def land() -> None:
         piece, slot = arriving.popleft()
         slot.fence.wait()
-        copy_in_shares(piece, slot.like(piece, wire))
+        copy_in_parallel(piece, slot.like(piece, wire))
 
     with _lease(src.device) as ring:
         for piece, sources in _pieces(dst, [src, *operands], SLOT_BYTES // wire.itemsize):
