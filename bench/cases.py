@@ -11,12 +11,13 @@ GROUPS = {
     "inference": [f"{name}/inference" for name in ("resnet50", "densenet121", "vit_b_16")],
     "optimize-net": [f"{name}{mode}" for name in OPTIMIZE_NET for mode in ("/inference", "")],
 }
-_PEERS = ["eager", "checkpoint", "compile", "compile@0.5", "compile@0.2"]
+_PEERS = ["eager", "checkpoint", "compile", "compile@0.5"]
 _BUDGETS = ["memopt", "memopt@1.0", "memopt@0.5", "memopt@0.25", "memopt@min"]
 _POLICIES = ["unshared@1.0", "keyed@1.0", "unshared@0.5", "keyed@0.5"]
 _EXTRAS = {
-    "resnet50": [*_POLICIES, "offload@0.25"],
-    "vit_b_16": ["memopt@0.15", "offload@0.15", "offload@min"],
+    "resnet50": [*_POLICIES, "offload@0.25", "compile@0.2"],
+    "vit_b_16": ["memopt@0.15", "offload@0.15", "offload@min", "compile@0.2"],
+    "gpt2": ["compile@0.2"],
 }
 
 
