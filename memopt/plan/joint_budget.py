@@ -66,14 +66,23 @@ def divide(
             count * points[planner][choice[planner]].seconds for planner, count in counts.items()
         )
 
-    def realised() -> tuple[dict[Planner, Plan], int]:
-        plans = {planner: planner.tidiest(index) for planner, index in chosen.items()}
+    def realised(choice: Mapping[Planner, int]) -> tuple[dict[Planner, Plan], int]:
+        plans = {planner: planner.tidiest(index) for planner, index in choice.items()}
         return plans, upper_bound([footprint(plans[planner]) for planner in calls])
 
+    def smallest(path: Sequence[Mapping[Planner, int]]) -> tuple[dict[Planner, Plan], int]:
+        """Not always the last, which may pack worse."""
+        best = realised(path[-1])
+        for choice in reversed(path):
+            if estimate(choice) < best[1]:
+                best = min(best, realised(choice), key=lambda result: result[1])
+        return best
+
     limit, slowest = budget.limit(eager_peak), seconds(chosen) * budget.slowdown
+    path = [chosen]
     while True:
         peak, time = estimate(chosen), seconds(chosen)
-        if limit is not None and peak <= limit and (result := realised())[1] <= limit:
+        if limit is not None and peak <= limit and (result := realised(chosen))[1] <= limit:
             return result
         moves = [
             chosen | {planner: index}
@@ -83,8 +92,9 @@ def divide(
         ]
         gains = [(peak - estimate(move)) / max(seconds(move) - time, 1e-9) for move in moves]
         if not moves or max(gains) <= 0:
-            return realised()
+            return smallest(path)
         best = moves[gains.index(max(gains))]
         if limit is None and seconds(best) > slowest and peak <= eager_peak:
-            return realised()
+            return realised(chosen)
         chosen = best
+        path.append(chosen)

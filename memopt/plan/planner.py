@@ -117,14 +117,13 @@ class Planner:
     def choose(self, budget: Budget, host_bytes: int = 0) -> Plan:
         """The smallest plan, if none fits the budget. `host_bytes` may be used for offload."""
         limit = budget.limit(self.eager_peak)
-        slowest = next(self.points()).seconds * min(budget.slowdown, search.SLOWEST)
-        plan = self._choose(limit, slowest)
+        if limit is None and math.isinf(budget.slowdown):
+            limit = 0
+        plan = self._quick(budget.slowdown) if limit is None else self._nearest(limit)
         if not host_bytes or not self.problem.program.tangents:
             return plan
 
-        if limit is None and math.isfinite(budget.slowdown):
-            limit = plan.peak_bytes  # the default budget: offload may only buy time
-        goal = limit or 0
+        goal = plan.peak_bytes if limit is None else limit  # by default, offload only buys time
 
         def rank(each: Plan) -> tuple[float, float]:
             return max(each.peak_bytes, goal), each.schedule.seconds
@@ -135,7 +134,7 @@ class Planner:
                 break
             if problem := offload.park(timeline, host_bytes, stall):
                 planner = Planner(iter([problem]), self.policy, self.eager_peak, self.fixed)
-                parking = planner._choose(limit, slowest)
+                parking = planner._nearest(goal)
                 if _worth_offloading(parking, plan, goal):
                     best = min(best, parking, key=rank)
         return best
@@ -152,9 +151,11 @@ class Planner:
         for stall, start in dict.fromkeys(starts):
             yield stall, search.simulate(self._points[start].problem, self._scheduled(start)[0])
 
-    def _choose(self, limit: int | None, slowest: float) -> Plan:
-        if limit is not None:
-            return self.within(limit) or self.smallest()
+    def _nearest(self, limit: int) -> Plan:
+        return self.within(limit) or self.smallest()
+
+    def _quick(self, slowdown: float) -> Plan:
+        slowest = next(self.points()).seconds * slowdown
         quick = itertools.takewhile(lambda point: point.seconds <= slowest, self.points())
         index = max(0, len(list(quick)) - 1)
         plan = self.tidiest(index)

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 import itertools
 import pickle
 
@@ -82,6 +83,21 @@ def test_a_tighter_budget_never_gives_a_higher_peak(device):
     planner = Planner(iter([plan.problem]), Policy("packed", {}), plan.eager_peak_bytes)
     peaks = [planner.choose(Budget(fraction=n / 40)).peak_bytes for n in range(40, 0, -1)]
     assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 2
+
+
+def test_min_is_the_smallest_even_where_the_last_candidate_packs_badly(monkeypatch):
+    plan = plan_of(memopt.optimize(network("residual", 6), (16, 3, 16, 16), budget=1.0))
+    planner = Planner(iter([plan.problem]), Policy("packed", {}), plan.eager_peak_bytes)
+    last, packed = len(list(planner.points())) - 1, planner.plan
+
+    @functools.cache
+    def packed_badly(index, spill):
+        found = packed(index, spill)
+        return dataclasses.replace(found, peak_bytes=found.peak_bytes * (1 + (index == last)))
+
+    monkeypatch.setattr(planner, "plan", packed_badly)
+    peaks = [planner.choose(Budget(fraction=n / 40)).peak_bytes for n in range(40, 0, -1)]
+    assert planner.choose(Budget.parse("min")).peak_bytes == min(peaks)
 
 
 def test_equal_inputs_give_equal_plans(device):
