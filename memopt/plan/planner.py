@@ -21,6 +21,7 @@ _INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat reco
 _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena for
 # Copies get in the computation's way, and others may share the link: a smaller gain is no gain.
 _OFFLOAD_GAIN = 0.97
+_SLOW_TO_PACK = 4000  # ops
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
 
 
@@ -95,12 +96,23 @@ class Planner:
         worthwhile = worthwhile and not _fragments(spilled)
         return spilled if worthwhile or (exceeds_eager and saving > _WORTH_SPILLING / 16) else whole
 
-    def _fitting(self, limit: int) -> Iterator[Plan]:
-        spills = (False,) if self.problem.costs.graph_bytes else (False, True)
+    def _layouts_within(self, index: int, limit: int) -> Iterator[Plan]:
+        if self._points[index].peak + self.fixed <= limit:
+            spills = (False,) if self.problem.costs.graph_bytes else (False, True)
+            plans = (self.plan(index, spill) for spill in spills)
+            yield from (plan for plan in plans if plan.peak_bytes <= limit)
+
+    def _worth_packing(self) -> Iterator[int]:
+        """Where packing takes seconds, a candidate much like the one before is passed over."""
+        large, last = len(self.problem.ops) > _SLOW_TO_PACK, math.inf
         for index, point in enumerate(self.points()):
-            for spill in spills if point.peak + self.fixed <= limit else ():
-                if self.plan(index, spill).peak_bytes <= limit:
-                    yield self.plan(index, spill)
+            if not large or point.peak < 0.98 * last:
+                last = point.peak
+                yield index
+
+    def _fitting(self, limit: int) -> Iterator[Plan]:
+        for index in self._worth_packing():
+            yield from self._layouts_within(index, limit)
 
     def within(self, limit: int) -> Plan | None:
         """The fastest plan that fits, passing over those that fragment the allocator's memory."""
@@ -109,9 +121,11 @@ class Planner:
 
     def smallest(self) -> Plan:
         """No budget below this plan's peak can be met."""
-        best = self.plan(len(list(self.points())) - 1, True)
-        while smaller := next(self._fitting(best.peak_bytes - 1), None):
-            best = smaller
+        indices = list(self._worth_packing())
+        best = self.plan(len(self._points) - 1, True)
+        for index in reversed(indices):  # from the small end, so that few need packing
+            plans = self._layouts_within(index, best.peak_bytes)
+            best = min(plans, key=lambda plan: plan.peak_bytes, default=best)
         return best
 
     def choose(self, budget: Budget, host_bytes: int = 0) -> Plan:
