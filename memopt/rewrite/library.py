@@ -11,7 +11,7 @@ from .. import strides as layouts
 from .. import torch_internals as internals
 from ..errors import Unsupported
 from ..ir import Form, View, views_in
-from .builder import Builder
+from .builder import Builder, accumulator
 
 aten = torch.ops.aten
 
@@ -116,6 +116,10 @@ def call(b: Builder, node: fx.Node, args: Any, kwargs: Any, body: Any = None) ->
     value: Any = node.meta.get("val")
     if changed and op not in _FILLING:
         value = internals.fake_call(changed[0], op, lambda: materialize((args, kwargs), _empty))
+
+    if op.__name__.startswith(f"{_ATTENTION}flash_attention_for_cpu."):
+        # torch 2.11 traces the log-sum-exp as float32 even where the real one is float64.
+        value = value[0], value[1].to(accumulator(value[0].dtype))
 
     def result(item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
