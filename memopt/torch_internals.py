@@ -120,7 +120,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
-        and torch._C._has_storage(tensor)  # under vmap it has none
+        and has_storage(tensor)  # under vmap it has none
         and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
     )
 

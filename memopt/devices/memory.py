@@ -76,10 +76,12 @@ def span_bytes(tensor: torch.Tensor) -> int:
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors share a byte. Exact: the even and odd columns of a matrix do not."""
+    if a.device != b.device:
+        return False
     gap = b.data_ptr() - a.data_ptr()
     if abs(gap) >= span_bytes(a if gap >= 0 else b):
         return False
-    if a.device != b.device or a.numel() == 0 or b.numel() == 0:
+    if a.numel() == 0 or b.numel() == 0:
         return False
     return _interleave(gap, (a.shape, a.stride(), a.itemsize), (b.shape, b.stride(), b.itemsize))
 

@@ -53,6 +53,7 @@ def copy_(
                 _check_apart(dst, x, name)
         operands = affine.prepare(scale, shift, dst, src, src.device if src.is_cuda else dst.device)
 
+    # No route takes a smaller plain copy, so it is spared the lookup.
     if plain and (operands or max(dst.nbytes, src.nbytes) >= routes.MIN_DIRECT_BYTES):
         way, way_if_pinned, wire = routes.choose(
             shape,
@@ -70,7 +71,7 @@ def copy_(
 
 
 def _check_apart(dst: torch.Tensor, other: torch.Tensor, name: str) -> None:
-    if dst.is_cuda == other.is_cuda and overlap(dst, other):
+    if overlap(dst, other):
         raise ValueError(f"{name} and dst overlap in memory. Pass {name}.clone() instead.")
 
 

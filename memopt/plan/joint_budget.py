@@ -73,7 +73,7 @@ def divide(
     def smallest(path: Sequence[Mapping[Planner, int]]) -> tuple[dict[Planner, Plan], int]:
         """Not always the last, which may pack worse."""
         best = realised(path[-1])
-        for choice in reversed(path):
+        for choice in reversed(path[:-1]):
             if estimate(choice) < best[1]:
                 best = min(best, realised(choice), key=lambda result: result[1])
         return best

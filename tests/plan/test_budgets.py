@@ -62,9 +62,8 @@ def test_the_measured_peak_keeps_the_budget(device, kind):
     eager = step_bytes(model, x)
     memopt.optimize(model, x.shape, budget=0.45)
     assert step_bytes(model, x) <= 1.03 * 0.45 * eager
-    cublas = (
-        workspace.of_cublas(x.device, True) if x.is_cuda else 0
-    )  # made before `eager` was taken
+    # Plans count cuBLAS's workspace, which was made before `eager` was measured.
+    cublas = workspace.of_cublas(x.device, True) if x.is_cuda else 0
     assert plan_of(model).eager_peak_bytes <= 1.01 * eager + cublas
     assert any(step.recomputed for step in plan_of(model).schedule.steps)
     assert_planned(model)
