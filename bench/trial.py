@@ -122,6 +122,8 @@ def serve(pair: Pair, device: torch.device, compile_threads: int, pipe: Connecti
     from torch._inductor import config
 
     config.compile_threads = compile_threads
+    if device.type == "cuda":
+        torch.set_num_threads(1)  # OpenMP's threads spin while they wait, on the others' cores
     try:
         trial = Trial(pair, device)
         row = trial.warm_up()

@@ -50,8 +50,12 @@ def mark_read_only(tensor: torch.Tensor) -> None:
     setattr(tensor.untyped_storage(), _READ_ONLY, True)
 
 
+def is_read_only(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), _READ_ONLY)
+
+
 def check_writable(tensor: torch.Tensor, name: str) -> None:
-    if hasattr(tensor.untyped_storage(), _READ_ONLY):
+    if is_read_only(tensor):
         raise ValueError(f"{name} is read-only. Pass a writable array.")
     shape, strides = tensor.shape, tensor.stride()
     if layout(shape, strides).repeats and tensor.numel() and _repeats(shape, strides):

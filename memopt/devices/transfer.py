@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from .. import streams
 from . import affine, routes, staging
-from .memory import addressable, check_writable, overlap
+from .memory import addressable, check_writable, is_read_only, overlap
 from .routes import Way
 
 _Operands = list[torch.Tensor | None]
@@ -33,6 +33,8 @@ def copy_(
             f"copy_ takes two tensors, not {type(dst).__name__} and {type(src).__name__}. "
             "memopt.borrow(array) gives a tensor over an array."
         )
+    if scale is None and shift is None and _small_and_plain(dst, src):
+        return dst.copy_(src, non_blocking)
     shape = dst.shape
     if src.shape != shape:
         if not affine.broadcasts(src.shape, shape):
@@ -68,6 +70,22 @@ def copy_(
         if way is not Way.TORCH and not _needs_torch(way, dst, src, *operands):
             return _copy_with_kernels(way, dst, src, operands, wire, non_blocking)
     return _copy_with_torch(dst, src, operands, non_blocking)
+
+
+def _small_and_plain(dst: torch.Tensor, src: torch.Tensor) -> bool:
+    """Whether no check can fail and no route applies, by a third of the questions they ask."""
+    if type(dst) is not torch.Tensor or torch.compiler.is_compiling():
+        return False
+    try:
+        return (
+            dst.is_cuda != src.is_cuda
+            and max(dst.nbytes, src.nbytes) < routes.MIN_DIRECT_BYTES
+            and dst.shape == src.shape
+            and dst.is_contiguous()
+            and not is_read_only(dst)
+        )
+    except RuntimeError:  # sparse tensors, and others without an address
+        return False
 
 
 def _check_apart(dst: torch.Tensor, other: torch.Tensor, name: str) -> None:

@@ -160,6 +160,19 @@ def test_bad_input_writes_nothing(device, arguments, error, cause):
     assert torch.equal(x, before)
 
 
+@gpu
+def test_small_copies_between_devices_are_checked_too():
+    host, src = torch.zeros(4, 6), torch.ones(4, 6, device="cuda")
+    with pytest.raises(ValueError, match="into shape"):
+        copy_(host, src.t())
+    with pytest.raises(ValueError, match="overlaps itself"):
+        copy_(host.as_strided((4, 6), (1, 1)), src)
+    memory.mark_read_only(host)
+    with pytest.raises(ValueError, match="read-only"):
+        copy_(host, src)
+    assert not host.any()
+
+
 def test_interleaved_views_are_not_overlapping(device):
     x = torch.arange(24.0, device=device).view(4, 6)
     copy_(x[:, ::2], x[:, 1::2])
