@@ -35,7 +35,13 @@ def generate(loop: Loop) -> Launch:
 
 
 def _rounded_to_bfloat16(name: str) -> str:
-    """As float32. The interpreter's own conversion does not round to nearest."""
+    """From and to float32."""
+    if not interpreting():
+        # The upper half of a packed pair is the result already. A single conversion would queue
+        # for the unit that computes `exp`, and then need a shift.
+        pack = "'cvt.rn.bf16x2.f32 $0, $1, 0f00000000;', '=r,r'"
+        return f"tl.inline_asm_elementwise({pack}, [{name}], tl.float32, True, 1)"
+    # The interpreter's own conversion does not round to nearest.
     bits = f"{name}.to(tl.uint32, bitcast=True)"
     nearest = f"((({bits} + 0x7FFF + (({bits} >> 16) & 1)) >> 16) << 16)"
     return f"tl.where({name} != {name}, {name}, {nearest}.to(tl.float32, bitcast=True))"
@@ -136,7 +142,7 @@ class _Writer:
         if value.op == "cast":
             if value.detail == torch.bool:
                 return f"{args[0]} != 0"
-            if value.detail == torch.bfloat16 and interpreting():
+            if value.detail == torch.bfloat16:
                 return _rounded_to_bfloat16(f"{args[0]}.to(tl.float32)")
             return f"{args[0]}.to(tl.float32).to({_TYPES[value.detail]}).to(tl.float32)"
         if value.op == "sum":
@@ -256,9 +262,12 @@ class _Writer:
 
     def write(self, operand: int, value: int) -> str:
         name = f"v{value}"
-        if self.loop.operands[operand].dtype == torch.bfloat16 and interpreting():
+        dtype, (op, args, detail) = self.loop.operands[operand].dtype, self.loop.values[value]
+        if dtype == torch.bfloat16 and interpreting():
             bits = f"{_rounded_to_bfloat16(name)}.to(tl.uint32, bitcast=True)"
             name = f"({bits} >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)"
+        elif op == "cast" and detail == dtype == torch.bfloat16:
+            name = f"v{args[0]}.to(tl.float32)"  # the store rounds it, two at a time
         along_rows, along_cols = self.extent(operand)
         if not along_cols and self.loop.reduces_across and along_rows:
             return f"tl.store(p{operand} + ({self.offset(operand)}), {name}, rmask)"

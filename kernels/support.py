@@ -21,5 +21,5 @@ def triton_runs_on(device: torch.device) -> bool:
     if not triton_installed():
         return False
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+        return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and interpreting()

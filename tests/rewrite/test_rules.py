@@ -76,6 +76,22 @@ def test_arithmetic_with_broadcasts_and_strides(device, kernels, dtype):
     assert_matches_eager(Lambda(function), a, b, c, kernels=kernels)
 
 
+def test_every_bfloat16_is_rounded_as_eager_does_both_when_stored_and_when_used(device):
+    upper = torch.arange(-(2**15), 2**15, dtype=torch.int32)[:, None] << 16
+    lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    x = (upper | lower).view(torch.float32).to(device)
+
+    def function(x):
+        rounded = (-x).bfloat16()
+        return rounded, -rounded.float()
+
+    model = memopt.optimize(Lambda(function), kernels="triton")
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), function(x), rtol=0, atol=0, equal_nan=True)
+    assert_planned(model)
+    assert len(memopt.status(model).plans[0].schedule.steps) == 2  # one kernel, and the return
+
+
 def test_division_by_a_number_rounds_as_aten_does(device, kernels):
     x = torch.arange(490.0, device=device)
     ours = memopt.optimize(Lambda(lambda x: (x / 41).floor()), kernels=kernels)
