@@ -73,7 +73,8 @@ def start_cublas(device: torch.device, backward: bool = False) -> None:
         square = torch.zeros(64, 64, dtype=torch.float16, device=device, requires_grad=backward)
         product = torch.addmm(square[0], square, square).mm(square)
         if backward:
-            torch.autograd.grad(product, square, torch.zeros_like(product))
+            # cuBLAS warns if it is a thread's first CUDA call, so a plain kernel goes before it.
+            torch.autograd.grad(-product, square, torch.zeros_like(product))
 
 
 @contextlib.contextmanager

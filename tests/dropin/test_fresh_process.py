@@ -37,6 +37,13 @@ def test_a_model_that_dies_at_exit_is_silent():
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.gpu
+def test_optimizing_before_any_backward_is_silent():
+    code = "import torch, memopt; memopt.optimize(torch.nn.Linear(64, 64).cuda(), (8, 64))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "Warning" not in done.stderr
+
+
 def train():
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
