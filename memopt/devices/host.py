@@ -19,7 +19,8 @@ SHARES = 4
 _SMALLEST_SHARE = 1 << 20
 _TRIAL_COPIES = 2  # the first wakes the threads, and only the last counts
 _TRIAL_SHARE = 0.04  # of the time
-_WEIGHT = 0.1  # of the latest copy: low enough that one hiccup does not unseat the faster way
+# The latest copy counts for little, and as at most this much slower, lest one hiccup unseat a way.
+_WEIGHT, _WORST = 0.1, 4
 
 _Way = Callable[[torch.Tensor, torch.Tensor], object]
 
@@ -73,7 +74,10 @@ class Race:
         started = time.perf_counter()
         way(dst, src)
         pace = (time.perf_counter() - started) / dst.nbytes
-        self.paces[way] += (1 if on_trial else _WEIGHT) * (pace - self.paces[way])
+        usual = self.paces[way]
+        self.paces[way] = (
+            pace if on_trial else usual + _WEIGHT * (min(pace, _WORST * usual) - usual)
+        )
         self.since_trial += 0 if on_trial else pace
 
 

@@ -33,32 +33,18 @@ def copy_(
             f"copy_ takes two tensors, not {type(dst).__name__} and {type(src).__name__}. "
             "memopt.borrow(array) gives a tensor over an array."
         )
-    if scale is None and shift is None and _small_and_plain(dst, src):
-        return dst.copy_(src, non_blocking)
-    shape = dst.shape
-    if src.shape != shape:
-        if not affine.broadcasts(src.shape, shape):
-            raise ValueError(
-                f"Cannot copy shape {tuple(src.shape)} into shape {tuple(shape)}: "
-                "src must have dst's shape, or broadcast to it."
-            )
-        src = src.expand(shape)
-    plain = not torch.compiler.is_compiling() and addressable(dst) and addressable(src)
-    if plain:
-        check_writable(dst, "dst")
-        _check_apart(dst, src, "src")
-
     operands: _Operands = []
-    if scale is not None or shift is not None:
-        for name, x in (("scale", scale), ("shift", shift)):
-            if plain and isinstance(x, torch.Tensor) and addressable(x):
-                _check_apart(dst, x, name)
+    as_is = scale is None and shift is None
+    plain = as_is and _evidently_valid(dst, src)
+    if not plain:
+        src, plain = _checked(dst, src, scale, shift)
+    if not as_is:
         operands = affine.prepare(scale, shift, dst, src, src.device if src.is_cuda else dst.device)
 
     # No route takes a smaller plain copy, so it is spared the lookup.
     if plain and (operands or max(dst.nbytes, src.nbytes) >= routes.MIN_DIRECT_BYTES):
         way, way_if_pinned, wire = routes.choose(
-            shape,
+            dst.shape,
             (dst.stride(), dst.dtype, dst.device),
             (src.stride(), src.dtype, src.device),
             bool(operands),
@@ -72,20 +58,42 @@ def copy_(
     return _copy_with_torch(dst, src, operands, non_blocking)
 
 
-def _small_and_plain(dst: torch.Tensor, src: torch.Tensor) -> bool:
-    """Whether no check can fail and no route applies, by a third of the questions they ask."""
-    if type(dst) is not torch.Tensor or torch.compiler.is_compiling():
+def _evidently_valid(dst: torch.Tensor, src: torch.Tensor) -> bool:
+    """The usual copy over the host link passes `_checked`, as a third of its questions show."""
+    if not type(dst) is type(src) is torch.Tensor or torch.compiler.is_compiling():
         return False
     try:
         return (
             dst.is_cuda != src.is_cuda
-            and max(dst.nbytes, src.nbytes) < routes.MIN_DIRECT_BYTES
             and dst.shape == src.shape
             and dst.is_contiguous()
+            and src.data_ptr() != 0
             and not is_read_only(dst)
         )
     except RuntimeError:  # sparse tensors, and others without an address
         return False
+
+
+def _checked(
+    dst: torch.Tensor, src: torch.Tensor, scale: affine.Coefficients, shift: affine.Coefficients
+) -> tuple[torch.Tensor, bool]:
+    """`src` in `dst`'s shape, and whether a kernel could address both."""
+    shape = dst.shape
+    if src.shape != shape:
+        if not affine.broadcasts(src.shape, shape):
+            raise ValueError(
+                f"Cannot copy shape {tuple(src.shape)} into shape {tuple(shape)}: "
+                "src must have dst's shape, or broadcast to it."
+            )
+        src = src.expand(shape)
+    if torch.compiler.is_compiling() or not (addressable(dst) and addressable(src)):
+        return src, False
+    check_writable(dst, "dst")
+    _check_apart(dst, src, "src")
+    for name, x in (("scale", scale), ("shift", shift)):
+        if isinstance(x, torch.Tensor) and addressable(x):
+            _check_apart(dst, x, name)
+    return src, True
 
 
 def _check_apart(dst: torch.Tensor, other: torch.Tensor, name: str) -> None:

@@ -25,7 +25,8 @@ def test_the_race_follows_the_faster_way_as_the_machine_changes(monkeypatch):
 
         return copy
 
-    race, x = host.Race(way("wide"), way("narrow")), torch.zeros(1)
+    ways = way("wide"), way("narrow")
+    race, x = host.Race(*ways), torch.zeros(1)
 
     def share_of_wide():
         used.clear()
@@ -34,6 +35,9 @@ def test_the_race_follows_the_faster_way_as_the_machine_changes(monkeypatch):
         return used["wide"] / 5000
 
     assert share_of_wide() > 0.95
+    costs["wide"] = 50.0
+    race(x, x)
+    assert min(race.paces, key=race.paces.get) is ways[0], "one hiccup changed the winner"
     costs["wide"] = 25.0
     assert share_of_wide() < 0.05
     costs["wide"] = 1.0
