@@ -17,7 +17,7 @@ _POLICIES = ["unshared@1.0", "keyed@1.0", "unshared@0.5", "keyed@0.5"]
 _EXTRAS = {
     "resnet50": [*_POLICIES, "offload@0.25", "compile@0.2"],
     "vit_b_16": ["memopt@0.15", "offload@0.15", "offload@min", "compile@0.2"],
-    "gpt2": ["compile@0.2"],
+    "gpt2": ["memopt@0.4", "compile@0.2"],
 }
 
 

@@ -3,7 +3,9 @@
 pytest bench/test_kernels.py -s
 """
 
+import collections
 import math
+import time
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from memopt.rewrite.loops import kernel_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 LARGE = 64 << 20
+Seconds = collections.namedtuple("Seconds", "card host")
 
 
 class Case(nn.Module):
@@ -62,21 +65,27 @@ CASES = {
 
 
 def seconds(function, repeats=10):
+    """Of a call: the card's time, and the host's. The card is held back until all is queued."""
     function()
     start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-    torch.cuda._sleep(20_000_000)  # lets the host get ahead
-    start.record()
-    for _ in range(repeats):
-        function()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / repeats / 1000
+    for cycles in (20_000_000, 100_000_000, 500_000_000):
+        torch.cuda._sleep(cycles)
+        start.record()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            function()
+        end.record()
+        issuing, ahead = time.perf_counter() - began, not start.query()
+        end.synchronize()
+        if ahead:
+            return Seconds(start.elapsed_time(end) / repeats / 1000, issuing / repeats)
+    pytest.fail("the host never got ahead of the card")
 
 
 @pytest.fixture(scope="module")
 def copy_bandwidth():
     source, target = (torch.randn(1 << 27, device="cuda") for _ in range(2))
-    return 2 * source.nbytes / seconds(lambda: target.copy_(source))
+    return 2 * source.nbytes / seconds(lambda: target.copy_(source)).card
 
 
 def shares_of_bandwidth(model, copy_bandwidth):
@@ -98,7 +107,7 @@ def shares_of_bandwidth(model, copy_bandwidth):
                 [memory[view.storage][view.offset :] for view in views],
                 kernel.launch(),
             )
-            taken = seconds(lambda: launch.run(ready, *tensors))  # noqa: B023
+            taken = seconds(lambda: launch.run(ready, *tensors)).card  # noqa: B023
             yield op.name, round(moved / taken / copy_bandwidth, 2)
 
 
@@ -113,9 +122,11 @@ def test_forward_and_backward(benchmark, copy_bandwidth, name):
 
     aten = seconds(step)
     memopt.optimize(model, example_inputs=inputs)
+    ours = seconds(step)
     benchmark.extra_info.update(
         card=torch.cuda.get_device_name(),
-        time_over_aten=round(seconds(step) / aten, 2),
+        time_over_aten=round(ours.card / aten.card, 2),
+        host_ms={"memopt": round(ours.host * 1e3, 2), "aten": round(aten.host * 1e3, 2)},
         share_of_copy_bandwidth=list(shares_of_bandwidth(model, copy_bandwidth)),
     )
     assert not memopt.status(model).eager_calls
