@@ -8,6 +8,7 @@ from ..ir import SNAPSHOT_BYTES, Schedule, Storage
 from .layout import Layout
 from .plan import Plan
 from .problem import Problem
+from .reserve import reservation
 from .stretches import pooled_bytes
 
 
@@ -18,11 +19,18 @@ def with_peak(problem: Problem, steps: Schedule, layout: Layout, eager: int, fix
     pooled = pooled_bytes(plan)
     beside = layout.outside - pooled
     held = layout.arena_bytes + pooled.max() + fixed + sum(map(problem.size, snapshots))
+    # The blocks are allocated for a moment, before the arena, and may exceed all that follows.
+    blocks, waste = reservation(plan, int(layout.arena_bytes + beside.max()))
+    opening = pooled.max() + fixed + sum(blocks)
+    peak = int(max(opening, held + beside.max()))
+    without_outputs = int(max(opening, held + (beside - _idle_outputs(problem, steps)).max()))
     return dataclasses.replace(
         plan,
-        peak_bytes=int(held + beside.max()),
+        peak_bytes=peak,
         pool_bytes=int(pooled.max()),
-        outputs_share=int(beside.max() - (beside - _idle_outputs(problem, steps)).max()),
+        outputs_share=peak - without_outputs,
+        blocks=blocks,
+        waste_bytes=waste,
     )
 
 

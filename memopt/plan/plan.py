@@ -24,6 +24,8 @@ class Plan:
     snapshots: tuple[Storage, ...]  # inputs that backward reads from a copy
     pool_bytes: int = 0  # held for the temporaries of CUDA graphs
     outputs_share: int = 0  # of the peak: what goes if the caller drops the outputs before backward
+    blocks: tuple[int, ...] = ()  # that the allocator starts with, for all that is beside the arena
+    waste_bytes: int = 0  # reserved, beyond the most that is allocated
 
     @functools.cached_property
     def without_outputs(self) -> "Plan":

@@ -12,7 +12,6 @@ from .layout import Policy, lay_out
 from .peak import with_peak
 from .plan import Plan
 from .problem import Problem
-from .reserve import reservation
 from .schedule import schedule
 from .search import Point
 from .timeline import Drop, Timeline
@@ -182,7 +181,7 @@ class Planner:
 
 def _fragments(plan: Plan) -> bool:
     tolerated = _TOLERATED_WASTE + plan.peak_bytes // 12
-    return plan.outside_bytes > tolerated and reservation(plan).waste > tolerated
+    return plan.outside_bytes > tolerated and plan.waste_bytes > tolerated
 
 
 def _worth_offloading(parking: Plan, plain: Plan, goal: int) -> bool:

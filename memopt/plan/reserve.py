@@ -36,7 +36,8 @@ class Reservation(NamedTuple):
     waste: int  # reserved, beyond the most that is allocated
 
 
-def reservation(plan: Plan) -> Reservation:
+def reservation(plan: Plan, room: int) -> Reservation:
+    """Blocks of more than `room` bytes together would raise the plan's peak."""
     if plan.problem.costs.device.type != "cuda" or plan.outside_bytes < _WORTH_RESERVING:
         return Reservation((), 0)
     # Libraries may ask for their workspace before or after their results.
@@ -53,7 +54,7 @@ def reservation(plan: Plan) -> Reservation:
         Reservation(blocks, max(reserved(each, blocks) for each in orders) - _peak(events))
         for blocks in [(), *choices]
     )
-    return min(found, key=lambda each: each.waste)
+    return min(found, key=lambda each: each.waste + max(0, sum(each.blocks) - room))
 
 
 def _peak(events: Sequence[Event]) -> int:

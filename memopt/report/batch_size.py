@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from ..plan.budget import Budget
-from ..plan.reserve import reservation
 from ..sizes import format_bytes, parse_bytes
 from ..strides import dense, order_of
 from . import meter, optimizers
@@ -134,7 +133,7 @@ def _bytes_needed(request: Request, optimizer: optimizers.OptimizerMemory, batch
             raise ValueError(f"The model's memory cannot be planned, since {reason}") from None
     step = max(step, optimizer.update)
     if request.device.type == "cuda":
-        waste = max((reservation(graph.plan).waste for graph in planning.graphs), default=0)
+        waste = max((graph.plan.waste_bytes for graph in planning.graphs), default=0)
         step += max(int(_RESERVED_SHARE * step), waste) + _RESERVED_BYTES
     return step + sum(resident_bytes(request, planning.subject, optimizer.state).values())
 

@@ -12,7 +12,6 @@ from .. import torch_internals as internals
 from ..ir import Form, Storage, View
 from ..kernels import launch
 from ..plan.plan import Plan
-from ..plan.reserve import reservation
 from ..plan.stretches import stretches
 from . import arena
 from .cuda_graphs import Graphs
@@ -93,7 +92,7 @@ class Writer(StepWriter):
         return f"def {header}:\n{text}\n"
 
     def opening(self) -> list[str]:
-        blocks = () if self.in_backward else reservation(self.plan).blocks
+        blocks = () if self.in_backward else self.plan.blocks
         lines = [f"if arena is None: arena = lease({self.arena_bytes}, device, {blocks})"]
         return lines + [f"replays = graphs.find(given, arena, {not self.in_backward})"] * bool(
             self.stretches

@@ -18,6 +18,7 @@ from memopt.plan import problem, search, workspace
 from memopt.plan.budget import Budget
 from memopt.plan.layout import Policy
 from memopt.plan.planner import Planner
+from memopt.plan.reserve import Reservation
 from memopt.rewrite.sliced_calls import Sliced, in_slices
 
 
@@ -67,6 +68,32 @@ def test_the_measured_peak_keeps_the_budget(device, kind):
     assert plan_of(model).eager_peak_bytes <= 1.01 * eager + cublas
     assert any(step.recomputed for step in plan_of(model).schedule.steps)
     assert_planned(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["residual", "dense", "squeeze_excite"])
+def test_the_smallest_plan_keeps_its_peak_from_an_empty_cache(device, kind):
+    model = network(kind, 3 if kind == "dense" else 6).to(device)
+    x = torch.randn(512, 3, 48, 48, device=device)
+    warm = step_bytes(memopt.optimize(model, x.shape, budget="min"), x)
+    torch.cuda.empty_cache()
+    cold = peak_bytes(lambda: model(x).sum().backward(), device)
+    assert max(warm, cold) <= 1.03 * plan_of(model).peak_bytes
+    assert_planned(model)
+
+
+def test_the_blocks_reserved_for_a_step_count_towards_its_peak(monkeypatch):
+    def smallest():
+        return plan_of(memopt.optimize(network("residual", 6), (16, 3, 16, 16), budget="min"))
+
+    def fragmenting(plan, room):
+        return Reservation((4 * plan.outside_bytes,), 0)
+
+    unreserved = smallest()
+    monkeypatch.setattr("memopt.plan.peak.reservation", fragmenting)
+    plan = smallest()
+    assert plan.without_outputs.peak_bytes >= sum(plan.blocks) > 0
+    assert plan.peak_bytes < 4 * unreserved.outside_bytes  # so it is another plan
 
 
 def test_temporaries_made_from_broadcasts_are_counted(device):
