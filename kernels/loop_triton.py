@@ -140,6 +140,8 @@ class _Writer:
             number = repr(value.detail) if written else self.scalar(value.detail)
             return f"tl.full([1, 1], {number}, {kind})"
         if value.op == "cast":
+            if self.exact_dtype(value.args[0]) == value.detail == torch.bfloat16:
+                return args[0]
             if value.detail == torch.bool:
                 return f"{args[0]} != 0"
             if value.detail == torch.bfloat16:
@@ -151,6 +153,13 @@ class _Writer:
             return f"tl.max(tl.where(cmask, {args[0]}, float('-inf')), 1)[:, None]"
         primitive = PRIMITIVES[value.op]
         return ((interpreting() and primitive.interpreted) or primitive.triton).format(*args)
+
+    def exact_dtype(self, index: int) -> torch.dtype | None:
+        """A dtype that is known to hold the value exactly."""
+        op, _, detail = self.loop.values[index]
+        if op == "load":
+            return self.loop.operands[detail].dtype
+        return detail if op == "cast" else None
 
     def needed_for(self, roots: list[int]) -> set[int]:
         needed = set(roots)
