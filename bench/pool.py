@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import re
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import wait
@@ -53,6 +54,13 @@ class Worker:
         self.process.join()
 
 
+def _may_be_crowding(warm: object) -> bool:
+    """On a full card, CUDA's libraries fail with errors of their own."""
+    return isinstance(warm, Failure) and bool(
+        re.search("OutOfMemory|CUDNN_|CUBLAS_|CUDA", str(warm))
+    )
+
+
 class Pool:
     def __init__(
         self, pairs: Sequence[Pair], device: torch.device, jobs: int | None, limit: float
@@ -74,7 +82,7 @@ class Pool:
             wave = [pair, *(each for each in self.pending if each != pair)][: self.wave]
             self.pending = [each for each in self.pending if each not in wave]
             self._warm_up(wave, self.jobs)
-            crowded = [each for each in wave if "OutOfMemory" in str(self.workers[each].warm)]
+            crowded = [each for each in wave if _may_be_crowding(self.workers[each].warm)]
             self._warm_up(crowded if len(wave) > 1 else [], 1)
         return self.workers.pop(pair)
 

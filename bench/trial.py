@@ -13,11 +13,23 @@ import torch
 import memopt
 from bench import contenders
 from bench.cases import Case, Pair
+from bench.workloads import Workload
 from memopt.report import meter
 from memopt.report.recorder import record_step
 from memopt.report.request import Request
 
 _SMALL_BATCH = 4
+
+
+class _WithLoss(torch.nn.Module):
+    """As a step calls the model: the loss counts, and outputs that it does not need are dropped."""
+
+    def __init__(self, work: Workload) -> None:
+        super().__init__()
+        self.model, self.loss = work.model, work.loss
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.loss(self.model(*args, **kwargs))
 
 
 class Trial:
@@ -91,7 +103,7 @@ class Trial:
     def _predict_eager(self) -> dict[str, int]:
         work = self.work
         with self.modes():
-            request = Request(work.model, None, work.args, work.kwargs, {"mode": None})
+            request = Request(_WithLoss(work), None, work.args, work.kwargs, {"mode": None})
             trace = record_step(request.subject(fake=True))
         every = sum(tensor.nbytes for tensor in trace.tensors)
         return {"predicted_bytes": trace.peak, "all_tensors_bytes": every}
