@@ -59,12 +59,17 @@ class _Writer:
         self.groups["c"] = slice(first_col, None)
 
         self.rows, self.cols = math.prod(loop.rows), math.prod(loop.cols)
-        transposes = any(
-            loop.rows and operand.strides[first_col - 1] == 1 and operand.strides[-1] > 1
+        transposed = [
+            (operand.dtype or torch.int32).itemsize
             for operand in loop.operands
-        )
+            if loop.rows and operand.strides[first_col - 1] == 1 and operand.strides[-1] > 1
+        ]
         self.tile = tiling.choose_tile(
-            not loop.rows, self.cols, loop.reduces_across, loop.splits > 0, 64 * transposes
+            not loop.rows,
+            self.cols,
+            loop.reduces_across,
+            loop.splits > 0,
+            min(transposed, default=0),
         )
         self.splits = loop.splits or ceil_div(self.rows, self.tile.rows)
         self.span = ceil_div(ceil_div(self.rows, self.splits), self.tile.rows) * self.tile.rows

@@ -6,6 +6,7 @@ from typing import NamedTuple
 MAP_TILE = 2048
 REDUCTION_TILE = 2048
 MAX_TILE_COLS = 128
+TRANSPOSING_COLS = 64
 REDUCTION_PROGRAMS = 528  # four for each multiprocessor; twice that is 6 µs slower on 25 MiB
 MAX_SPLITS = 512
 STAGES = 3  # tiles in flight in a reduction; with 1 it is 8 to 38% slower
@@ -35,15 +36,22 @@ def tile_width(cols: int, limit: int) -> int:
     return width
 
 
-def choose_tile(flat: bool, cols: int, across: bool, down: bool, limit: int = 0) -> Tile:
-    """`flat` loops have no rows; `across` and `down` say what is reduced."""
+def choose_tile(flat: bool, cols: int, across: bool, down: bool, transposed: int = 0) -> Tile:
+    """`flat` loops have no rows; `across` and `down` say what is reduced.
+
+    `transposed` is the least item size of the operands that lie along the rows, if there are any.
+    """
     size = REDUCTION_TILE if down else MAP_TILE
     if across:
         width = power_of_two(cols)
         return Tile(max(1, size // width), width, WARPS if width <= 2048 else 8)
     if flat:
         return Tile(1, size, WARPS)
-    width = tile_width(cols, limit or (MAX_TILE_COLS if cols < 8192 or down else 1024))
+    if transposed:
+        width = tile_width(cols, TRANSPOSING_COLS)
+        # Two-byte items need twice the rows to fill a cache line, and are then up to 20% faster.
+        return Tile(size // width * (2 if transposed == 2 and not down else 1), width, WARPS)
+    width = tile_width(cols, MAX_TILE_COLS if cols < 8192 or down else 1024)
     return Tile(size // width, width, WARPS)
 
 
