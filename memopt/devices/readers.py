@@ -15,7 +15,8 @@ from .foreign import borrow, torch_dtype
 from .host import copy_alone, numpy_has
 from .memory import addressable
 
-_HELPERS = 3  # one thread is slower than a small network
+# Each helper takes turns at the GIL with the thread that launches the model, so few are best.
+_ARRAY_HELPERS, _LIST_HELPERS = 1, 2
 
 
 class Reader(Protocol):
@@ -87,7 +88,7 @@ class ArrayReader:
             and addressable(array)
             and not (array.is_conj() or array.is_neg())
         )
-        self.threads = _HELPERS if plain else 0
+        self.threads = _ARRAY_HELPERS if plain else 0
         self._numpy_copies = type(array) in (np.ndarray, np.memmap) and numpy_has(self.dtype)
         self._position = 0
 
@@ -125,7 +126,7 @@ class ListReader:
         self.total: int | None = len(samples)
         self.shape = tuple(samples[0].shape)
         self.dtype = as_tensor(samples[0]).dtype
-        self.threads = _HELPERS
+        self.threads = _LIST_HELPERS
         self._samples = iter(samples)
 
     def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
