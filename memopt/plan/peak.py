@@ -8,7 +8,7 @@ from ..ir import SNAPSHOT_BYTES, Schedule, Storage
 from .layout import Layout
 from .plan import Plan
 from .problem import Problem
-from .reserve import reservation
+from .reserve import idle_outputs, reservation
 from .stretches import pooled_bytes
 
 
@@ -23,7 +23,7 @@ def with_peak(problem: Problem, steps: Schedule, layout: Layout, eager: int, fix
     blocks, waste = reservation(plan, int(layout.arena_bytes + beside.max()))
     opening = pooled.max() + fixed + sum(blocks)
     peak = int(max(opening, held + beside.max()))
-    without_outputs = int(max(opening, held + (beside - _idle_outputs(problem, steps)).max()))
+    without_outputs = int(max(opening, held + (beside - _idle_bytes(problem, steps)).max()))
     return dataclasses.replace(
         plan,
         peak_bytes=peak,
@@ -34,17 +34,11 @@ def with_peak(problem: Problem, steps: Schedule, layout: Layout, eager: int, fix
     )
 
 
-def _idle_outputs(problem: Problem, steps: Schedule) -> np.ndarray:
+def _idle_bytes(problem: Problem, steps: Schedule) -> np.ndarray:
     """At each step, the bytes of outputs that only the caller can be holding."""
-    last_read = {
-        tensor: now
-        for now, step in enumerate(steps.steps)
-        for tensor in step.reads.values()
-        if tensor.role == "output"
-    }
     idle = np.zeros(len(steps.steps), dtype=np.int64)
-    for tensor, now in last_read.items():
-        idle[now + 1 : tensor.stop] += problem.size(tensor.storage)
+    for tensor, now in idle_outputs(steps).items():
+        idle[now : tensor.stop] += problem.size(tensor.storage)
     return idle
 
 

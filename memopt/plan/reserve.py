@@ -8,9 +8,10 @@ A model of the allocator decides which wastes least.
 
 import bisect
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from ..ir import Schedule, Tensor
 from .plan import Plan
 from .sharing import chains_of
 from .stretches import stretches
@@ -40,35 +41,65 @@ def reservation(plan: Plan, room: int) -> Reservation:
     """Blocks of more than `room` bytes together would raise the plan's peak."""
     if plan.problem.costs.device.type != "cuda" or plan.outside_bytes < _WORTH_RESERVING:
         return Reservation((), 0)
-    # Libraries may ask for their workspace before or after their results.
-    orders = events, _ = _events(plan, False), _events(plan, True)
+    idle = {t: now for t, now in idle_outputs(plan.schedule).items() if t.storage.nbytes > _MARGIN}
+    # The caller may keep large outputs or drop them, and libraries may ask for their workspace
+    # before or after their results.
+    cases = [
+        [_events(plan, stops, workspace_first) for workspace_first in (False, True)]
+        for stops in ([{}, idle] if idle else [{}])
+    ]
+    return best_blocks(cases, room)
+
+
+def best_blocks(cases: Sequence[Sequence[Sequence[Event]]], room: int) -> Reservation:
+    """Those that waste least in the worst case, and what they waste in the first.
+
+    Each case is given in several orders.
+    """
+    choices = dict.fromkeys([(), *(blocks for orders in cases for blocks in _choices(orders[0]))])
+    wastes = {
+        blocks: [
+            max(reserved(each, blocks) for each in orders) - _peak(orders[0]) for orders in cases
+        ]
+        for blocks in choices
+    }
+    best = min(wastes, key=lambda blocks: max(wastes[blocks]) + max(0, sum(blocks) - room))
+    return Reservation(best, wastes[best][0])
+
+
+def _choices(events: Sequence[Event]) -> list[tuple[int, ...]]:
     small = _peak([event for event in events if abs(event.nbytes) < _SMALL])
     large = _peak([event for event in events if abs(event.nbytes) >= _SMALL])
     segments = (_SEGMENT,) * -(-small * 9 // 8 // _SEGMENT)
-    choices = [
+    return [
         (*first, int(peak * growth) + _MARGIN)
         for first, peak in (((), _peak(events)), (segments, large))
         for growth in _GROWTHS
     ]
-    found = (
-        Reservation(blocks, max(reserved(each, blocks) for each in orders) - _peak(events))
-        for blocks in [(), *choices]
-    )
-    return min(found, key=lambda each: each.waste + max(0, sum(each.blocks) - room))
+
+
+def idle_outputs(schedule: Schedule) -> dict[Tensor, int]:
+    """For each output, the step from which only the caller can be holding it."""
+    return {
+        tensor: now + 1
+        for now, step in enumerate(schedule.steps)
+        for tensor in step.reads.values()
+        if tensor.role == "output"
+    }
 
 
 def _peak(events: Sequence[Event]) -> int:
     return max(itertools.accumulate((event.nbytes for event in events), initial=0))
 
 
-def _events(plan: Plan, workspace_first: bool) -> list[Event]:
+def _events(plan: Plan, stops: Mapping[Tensor, int], workspace_first: bool) -> list[Event]:
     """What a step allocates beside the arena and the pool of its CUDA graphs."""
     steps, size = plan.schedule.steps, plan.problem.size
     housed = {tensor for buffer in plan.buffers for tensor in buffer.tenants}
     replayed = set(itertools.chain(*stretches(plan)))
     sizes = {tensor: size(tensor.storage) for tensor in plan.schedule.tensors}
     lives = [
-        (chain.start, 1, chain.stop, chain.size)
+        (chain.start, 1, stops.get(chain.tensors[-1], chain.stop), chain.size)
         for chain in chains_of(plan.schedule, sizes)
         if chain.tensors[0] not in housed
     ]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from memopt.plan.reserve import Event, reserved
+from memopt.plan.reserve import Event, best_blocks, reserved
 
 MIB = 1 << 20
 # A small tensor that stays lands behind a large one, and splits the room that the next needs.
@@ -13,6 +13,19 @@ STARTS = {(): 270, (160,): 310, (20, 160): 180, (260,): 260}
 @pytest.mark.parametrize(("blocks", "expected"), STARTS.items())
 def test_a_small_block_keeps_gradients_out_of_the_large_one(blocks, expected):
     assert reserved(EVENTS, [mib * MIB for mib in blocks]) == expected * MIB
+
+
+def test_blocks_suit_a_caller_who_drops_the_logits_and_one_who_keeps_them():
+    logits, gradients = [Event("logits", 800 * MIB)], [Event(n, 9 * MIB) for n in range(50)]
+
+    def freed(events):
+        return [Event(owner, -nbytes) for owner, nbytes in events]
+
+    kept = logits + gradients + freed(logits + gradients)
+    dropped = logits + freed(logits) + gradients + freed(gradients)
+    blocks, waste = best_blocks([[kept], [dropped]], 2000 * MIB)
+    assert reserved(kept, blocks) - 1250 * MIB == waste < 64 * MIB
+    assert reserved(dropped, blocks) - 800 * MIB < 64 * MIB
 
 
 @pytest.mark.gpu
