@@ -15,8 +15,8 @@ from .foreign import borrow, torch_dtype
 from .host import copy_alone, numpy_has
 from .memory import addressable
 
-# Each helper takes turns at the GIL with the thread that launches the model, so few are best.
-_ARRAY_HELPERS, _LIST_HELPERS = 1, 2
+# One is slower than a small network, and more only take the GIL from the thread that launches it.
+_HELPERS = 2
 
 
 class Reader(Protocol):
@@ -88,7 +88,7 @@ class ArrayReader:
             and addressable(array)
             and not (array.is_conj() or array.is_neg())
         )
-        self.threads = _ARRAY_HELPERS if plain else 0
+        self.threads = _HELPERS if plain else 0
         self._numpy_copies = type(array) in (np.ndarray, np.memmap) and numpy_has(self.dtype)
         self._position = 0
 
@@ -126,7 +126,7 @@ class ListReader:
         self.total: int | None = len(samples)
         self.shape = tuple(samples[0].shape)
         self.dtype = as_tensor(samples[0]).dtype
-        self.threads = _LIST_HELPERS
+        self.threads = _HELPERS
         self._samples = iter(samples)
 
     def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
