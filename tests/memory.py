@@ -16,7 +16,13 @@ def peak_bytes(function, device):
         return torch.cuda.max_memory_allocated() - before
 
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        function()
+        # Allocations only. A gloo thread that ends its operator's event after the profiler has
+        # stopped writes to freed memory.
+        torch.autograd._enable_record_function(False)
+        try:
+            function()
+        finally:
+            torch.autograd._enable_record_function(True)
     events, pending = [], list(recorded.profiler.kineto_results.experimental_event_tree())
     while pending:
         event = pending.pop()

@@ -34,6 +34,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import memopt
 
@@ -117,15 +118,19 @@ def all_reduce_overlaps_backward(device):
         done.append(sum(p.grad is not None for p in model.parameters()))
         return allreduce_hook(None, bucket)
 
+    class Watcher(TorchDispatchMode):  # not the profiler: see `peak_bytes`
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            names.append(op.overloadpacket.__name__)
+            return op(*args, **(kwargs or {}))
+
     ddp.register_comm_hook(None, record)
     for _ in range(3):  # DDP settles on its buckets in the second step
-        done = []
+        done, names = [], []
         ddp.zero_grad()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            ddp(batch(model, TALL)).backward()
-    events = sorted(profile.events(), key=lambda event: event.time_range.start)
-    names = [event.name for event in events]
-    assert "aten::mm" in names[names.index("c10d::allreduce_") :]
+        loss = ddp(batch(model, TALL))
+        with Watcher():
+            loss.backward()
+    assert "mm" in names[names.index("allreduce_") :]
     assert done[0] < done[-1] / 2
     assert_planned(model)
 
