@@ -128,10 +128,9 @@ class _Slot:
         self.computed = streams.Fence()
         self.downloaded = streams.Fence()
 
-    def add_outputs(self, rows: int, batch_size: int, like: torch.Tensor) -> None:
+    def add_outputs(self, rows: int, like: torch.Tensor) -> None:
         shape, device = (rows, *like.shape[1:]), self.inputs.device
         self.outputs = torch.empty(shape, dtype=like.dtype, device=device)
-        self.batches = self.outputs.split(batch_size)
         self.landed = _host_buffer(shape, like.dtype, device)
 
 
@@ -227,10 +226,9 @@ class _Pipeline:
         slot.uploaded.set(self.upload)
 
         slot.uploaded.hold(self.compute)
-        for number, batch in enumerate(inputs.split(self.batch_size)):
-            result = self._apply(batch)
-            rows = slot.batches[number]
-            (rows if rows.shape == result.shape else rows[: len(result)]).copy_(result)
+        for start in range(0, count, self.batch_size):
+            result = self._apply(inputs[start : start + self.batch_size])
+            slot.outputs[start : start + len(result)] = result
             del result  # or it would stay allocated through the next batch
         slot.computed.set(self.compute)
 
@@ -256,7 +254,7 @@ class _Pipeline:
             self.collector.expect(*self.result)
             self.rows = min(len(self.slots[0].inputs), self._rows_for(*self.result))
             for slot in self.slots:
-                slot.add_outputs(self.rows, self.batch_size, result)
+                slot.add_outputs(self.rows, result)
         elif self.result != (result.shape[1:], result.dtype):
             raise ValueError(
                 f"The model's result changed from shape {tuple(self.result[0])} and dtype "

@@ -89,7 +89,6 @@ class ArrayReader:
             and not (array.is_conj() or array.is_neg())
         )
         self.threads = _HELPERS if plain else 0
-        self._numpy_copies = type(array) in (np.ndarray, np.memmap) and numpy_has(self.dtype)
         self._position = 0
 
     def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
@@ -97,10 +96,7 @@ class ArrayReader:
         stop = self._position = min(start + len(buffer), self._array.shape[0])
 
         def fill() -> int:
-            # The shortest way, as Python in a helper holds up the thread that launches the model.
-            if self._numpy_copies and buffer.dtype == self.dtype:
-                np.copyto(buffer.numpy()[: stop - start], self._array[start:stop])
-            elif stop > start:
+            if stop > start:
                 copy_alone(buffer[: stop - start], as_tensor(self._array[start:stop]))
             return stop - start
 
