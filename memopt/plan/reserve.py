@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..ir import Schedule, Tensor
 from .plan import Plan
-from .sharing import chains_of
+from .sharing import Chain, chains_of
 from .stretches import stretches
 
 # The allocator's own constants.
@@ -42,10 +42,11 @@ def reservation(plan: Plan, room: int) -> Reservation:
     if plan.problem.costs.device.type != "cuda" or plan.outside_bytes < _WORTH_RESERVING:
         return Reservation((), 0)
     idle = {t: now for t, now in idle_outputs(plan.schedule).items() if t.storage.nbytes > _MARGIN}
+    chains, workspaces = _beside(plan)
     # The caller may keep large outputs or drop them, and libraries may ask for their workspace
     # before or after their results.
     cases = [
-        [_events(plan, stops, workspace_first) for workspace_first in (False, True)]
+        [_events(chains, workspaces, stops, workspace_first) for workspace_first in (False, True)]
         for stops in ([{}, idle] if idle else [{}])
     ]
     return best_blocks(cases, room)
@@ -57,9 +58,11 @@ def best_blocks(cases: Sequence[Sequence[Sequence[Event]]], room: int) -> Reserv
     Each case is given in several orders.
     """
     choices = dict.fromkeys([(), *(blocks for orders in cases for blocks in _choices(orders[0]))])
+    peaks = [_peak(orders[0]) for orders in cases]
     wastes = {
         blocks: [
-            max(reserved(each, blocks) for each in orders) - _peak(orders[0]) for orders in cases
+            max(reserved(each, blocks) for each in orders) - peak
+            for orders, peak in zip(cases, peaks)
         ]
         for blocks in choices
     }
@@ -92,22 +95,32 @@ def _peak(events: Sequence[Event]) -> int:
     return max(itertools.accumulate((event.nbytes for event in events), initial=0))
 
 
-def _events(plan: Plan, stops: Mapping[Tensor, int], workspace_first: bool) -> list[Event]:
-    """What a step allocates beside the arena and the pool of its CUDA graphs."""
-    steps, size = plan.schedule.steps, plan.problem.size
+def _beside(plan: Plan) -> tuple[list[Chain], dict[int, int]]:
+    """What is allocated beside the arena and the graphs' pool: chains, and workspace by step."""
     housed = {tensor for buffer in plan.buffers for tensor in buffer.tenants}
     replayed = set(itertools.chain(*stretches(plan)))
-    sizes = {tensor: size(tensor.storage) for tensor in plan.schedule.tensors}
-    lives = [
-        (chain.start, 1, stops.get(chain.tensors[-1], chain.stop), chain.size)
+    sizes = {tensor: plan.problem.size(tensor.storage) for tensor in plan.schedule.tensors}
+    chains = [
+        chain
         for chain in chains_of(plan.schedule, sizes)
-        if chain.tensors[0] not in housed
+        if chain.tensors[0] not in housed and chain.start not in replayed
     ]
+    steps = enumerate(plan.schedule.steps)
+    return chains, {now: step.workspace for now, step in steps if now not in replayed}
+
+
+def _events(
+    chains: Sequence[Chain],
+    workspaces: Mapping[int, int],
+    stops: Mapping[Tensor, int],
+    workspace_first: bool,
+) -> list[Event]:
+    lives = [(each.start, 1, stops.get(each.tensors[-1], each.stop), each.size) for each in chains]
     turn = 0 if workspace_first else 2
-    lives += [(now, turn, now + 1, step.workspace) for now, step in enumerate(steps)]
+    lives += [(now, turn, now + 1, nbytes) for now, nbytes in workspaces.items()]
     timed = []
     for owner, (start, turn, stop, nbytes) in enumerate(lives):
-        if nbytes > _TINY and start not in replayed:
+        if nbytes > _TINY:
             timed += [((start, turn), Event(owner, nbytes)), ((stop, -1), Event(owner, -nbytes))]
     return [event for _, event in sorted(timed)]
 
