@@ -85,17 +85,23 @@ class PlannedGraph:
             self._eager[self.pattern] = Footprint(timeline.peak, saved, gradient_bytes(plain))
         return self._eager[self.pattern]
 
-    def _cublas_bytes(self) -> int:
-        """cuBLAS's workspaces count too, except where they would dwarf the model."""
+    def _cublas_bytes(self) -> tuple[int, int]:
+        """cuBLAS's workspaces in eager's peak, and in a plan's."""
         cuda = self.program.device.type == "cuda" and self.segment.whole and self.costs.measure
-        trains = bool(self.program.tangents)
-        shared = workspace.of_cublas(self.program.device, trains) if cuda else 0
-        return shared if 8 * shared <= self.eager.peak else 0
+        in_eager = cuda and workspace.calls_cublas(self.segment.eager_program)
+        if not (in_eager or (cuda and workspace.calls_cublas(self.program))):
+            return 0, 0
+        size = workspace.of_cublas(self.program.device, bool(self.program.tangents))
+        if not in_eager:
+            return 0, size
+        # Where they would dwarf the model, no fraction could be met with them.
+        return (size, size) if 8 * size <= self.eager.peak else (0, 0)
 
     def _new_planner(self, costs: Costs) -> Planner:
-        shared, for_graphs = self._cublas_bytes(), _GRAPH_CUBLAS_BYTES if costs.graph_bytes else 0
+        in_eager, in_plan = self._cublas_bytes()
+        fixed = in_plan + (_GRAPH_CUBLAS_BYTES if costs.graph_bytes else 0)
         problems = whole_step(self.program, self.pattern, costs, self.options.inplace)
-        return Planner(problems, self.policy, self.eager.peak + shared, shared + for_graphs)
+        return Planner(problems, self.policy, self.eager.peak + in_eager, fixed)
 
     @property
     def planner(self) -> Planner:
@@ -116,7 +122,7 @@ class PlannedGraph:
     def _choose(self) -> Plan:
         cuda = self.program.device.type == "cuda"
         host_bytes = self.options.host_bytes if cuda else 0
-        limit = self.budget.limit(self.eager.peak + self._cublas_bytes())
+        limit = self.budget.limit(self.eager.peak + self._cublas_bytes()[0])
         # Trying out a call that cannot be in the plan would itself break the budget.
         costs = dataclasses.replace(self.costs, measure_below=limit or math.inf, _workspace={})
         plan = self._new_planner(costs).choose(self.budget, host_bytes)

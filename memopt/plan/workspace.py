@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import torch_internals as internals
-from ..ir import Form, Op, View, views_in
+from ..ir import Form, Op, Program, View, views_in
 from ..rewrite.builder import copy_into
 from ..rewrite.library import FUSED_LAYERS, materialize
 from ..rewrite.sliced_calls import Sliced, in_slices
@@ -22,6 +22,7 @@ _measured: dict[Any, int] = {}
 _MEASURED_KINDS = ("convolution", "scaled_dot_product", *FUSED_LAYERS)
 _FEW_SAMPLES = 8
 _MATMULS = (torch.mm, torch.addmm, torch.bmm, torch.baddbmm)
+_OTHER_CUBLAS_KINDS = ("addbmm", "mv", "_mm", "linalg", *FUSED_LAYERS)
 
 
 def of(op: Op, device: torch.device, measure: bool) -> int:
@@ -52,6 +53,13 @@ def of(op: Op, device: torch.device, measure: bool) -> int:
         except torch.OutOfMemoryError:
             return estimate(op)
     return _measured[key]
+
+
+def calls_cublas(program: Program) -> bool:
+    calls = (op for op in program.ops if op.form in (Form.ALLOCATES, Form.FILLS))
+    return any(
+        op.body in _MATMULS or any(kind in op.name for kind in _OTHER_CUBLAS_KINDS) for op in calls
+    )
 
 
 @functools.cache

@@ -33,6 +33,7 @@ class Builder:
         self.copies: dict[tuple[View, tuple[int, ...], bool], View] = {}
         self.facts: dict[tuple[str, Any], Any] = {}  # what one rule tells a later one
         self.inputs: set[Storage] = set()
+        self.affords_cublas = True  # whose first call takes a workspace for good
         # The node being lowered.
         self.name, self.origin, self.backward, self.checkpointed = "", Origin(), False, 0
 

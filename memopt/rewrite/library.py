@@ -1,6 +1,6 @@
 """Any operator that no rule rewrites runs as ATen runs it, on the layouts it was traced with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,16 @@ _IN_PLACE_ACTIVATIONS = (
 FUSED_LAYERS = ("transformer_encoder_layer_fwd", "native_multi_head_attention")
 _ATTENTION = "_scaled_dot_product_"
 _ANY_LAYOUT = ("avg_pool", "_adaptive_avg_pool", "upsample_", "_upsample_", "constant_pad_nd")
+_DWARFS_CUBLAS = 128 << 20  # bytes in one tensor; its workspaces take 65 MiB on an H100
+
+
+def affords_cublas(nodes: Sequence[fx.Node]) -> bool:
+    """Whether a graph pays for cuBLAS's workspaces anyway, or is large enough to bear them."""
+    values = (node.meta.get("val") for node in nodes)
+    return any(node.target in _FILLING for node in nodes) or any(
+        isinstance(value, torch.Tensor) and value.numel() * value.itemsize >= _DWARFS_CUBLAS
+        for value in values
+    )
 
 
 def is_random(op: Any, args: Any, kwargs: Any) -> bool:

@@ -63,6 +63,7 @@ class _Lowering:
             self.gradient_of[node].append(index)
 
         nodes = [n for n in joint.module.graph.nodes if n.op in ("call_function", "get_attr")]
+        self.b.affords_cublas = library.affords_cublas(nodes)
         tags = {node: node.meta.get("partitioner_tag", "") for node in nodes}
         self.mutations = [node for node in nodes if node.target is aten.copy_.default]
         if joint.tangents and any("backward" in tags[node] for node in self.mutations):

@@ -3,6 +3,8 @@ import dataclasses
 import functools
 import itertools
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -375,3 +377,38 @@ def test_any_convolution_can_run_in_slices_of_the_batch(device, monkeypatch, mak
     ours = assert_matches_eager(make().to(x), x)
     steps = plan_of(ours).schedule.steps
     assert sum(isinstance(step.op.body, Sliced) for step in steps) == 2
+
+
+NO_MATMUL = """
+import torch, memopt
+from torch import nn
+
+layers = [nn.Sequential(nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), nn.ReLU()) for _ in range(12)]
+model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).cuda().bfloat16()
+x = torch.randn({batch}, 64, 64, 64, device="cuda", dtype=torch.bfloat16)
+resident = torch.cuda.memory_allocated()
+
+def peak():
+    torch.cuda.reset_peak_memory_stats()
+    model(x).sum().backward()
+    model.zero_grad()
+    return torch.cuda.max_memory_allocated() - resident
+
+eager = peak()
+memopt.optimize(model, example_inputs=(x,), budget=0.5)
+ours, status = max(peak(), peak()), memopt.status(model)
+assert status.planned_calls and not status.eager_calls
+print(eager, ours, status.plans[-1].eager_peak_bytes, status.plans[-1].peak_bytes)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [8, 256], ids=["left to cuDNN", "counted"])
+def test_cublas_workspace_where_eager_never_makes_one(batch):
+    # A process makes it only once, so this needs a new one.
+    command = [sys.executable, "-c", NO_MATMUL.format(batch=batch)]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    eager, ours, eager_predicted, predicted = map(int, printed.split())
+    assert ours <= 0.5 * eager
+    assert ours <= 1.03 * predicted
+    assert eager_predicted <= 1.01 * eager

@@ -1,8 +1,8 @@
 """Convolutions, channels-last whatever the user's layout, and written straight into the arena.
 
 - Bias and its gradient are loops, so they fuse with what is around them.
-- A 1x1 convolution is a matrix product. In float32 on CUDA it stays with cuDNN, which is allowed
-  TF32 where `mm` is not.
+- A 1x1 convolution is a matrix product. On CUDA it stays with cuDNN in float32, which is allowed
+  TF32 where `mm` is not, and in a small graph that would otherwise never start cuBLAS.
 - A stride-1 data gradient is a forward convolution with flipped, transposed weights, because only
   the forward one has a real `out=`.
 - The two gradients are separate ops, so that the input is freed before its gradient is made.
@@ -127,11 +127,8 @@ def _is_pointwise(weight: View, how: Geometry) -> bool:
 def _convolve(b: Builder, x: View, weight: View, how: Geometry, shape: Any) -> View:
     x, out, cuda = _last(b, x), _new(b, shape, x.dtype), b.device.type == "cuda"
     cost = {"flops": _flops(shape, weight), "name": "convolution"}
-    if (
-        _is_pointwise(weight, how)
-        and how.stride == (1, 1)
-        and not (cuda and x.dtype == torch.float32)
-    ):
+    needs_cudnn = cuda and (x.dtype == torch.float32 or not b.affords_cublas)
+    if _is_pointwise(weight, how) and how.stride == (1, 1) and not needs_cudnn:
         matrix = views.without(views.permute(weight, 1, 0, 2, 3), [2, 3])
         b.fill(torch.mm, (_matrix(x), matrix), _matrix(out), **cost)
         return out
