@@ -1,12 +1,13 @@
 """Gathers a model's results in one host array."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from .foreign import borrow
-from .host import copy_alone
+from .host import lone_copy
 from .memory import addressable, check_writable, overlap
 
 
@@ -34,7 +35,8 @@ class Collector:
         elif self._rows.dtype not in (dtype, widened):
             raise TypeError(f"out has dtype {self._rows.dtype}, but the model gives {dtype}.")
 
-    def append(self, results: torch.Tensor) -> None:
+    def claim(self, results: torch.Tensor) -> Callable[[], object]:
+        """A function that writes them to the next rows. It must end before the next claim."""
         assert self._rows is not None
         end = self.count + len(results)
         if end > len(self._rows):
@@ -44,8 +46,8 @@ class Collector:
             grown = self._rows.new_empty(2 * end, *self._rows.shape[1:])
             grown[: self.count] = self._rows[: self.count]
             self._rows = grown
-        copy_alone(self._rows[self.count : end], results)
-        self.count = end
+        start, self.count = self.count, end
+        return lone_copy(self._rows[start:end], results)
 
     def result(self) -> Any:
         if self._out is not None:

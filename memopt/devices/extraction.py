@@ -6,7 +6,6 @@ slot, the host fills the next, one stream uploads it, and another downloads the 
 
 import collections
 import contextlib
-import functools
 import itertools
 import math
 import numbers
@@ -179,7 +178,11 @@ class _Pipeline:
 
     def _start(self, work: Callable[[], _T]) -> Callable[[], _T]:
         """Returns a function that finishes the work, or without helpers does all of it."""
-        return work if self.helpers is None else self.helpers.submit(_in_any_mode, work).result
+        if self.helpers is None:
+            return work
+        future = self.helpers.submit(_in_any_mode, work)
+        # Freeing a tensor lets go of the GIL too, so this thread keeps the last hold on the work.
+        return lambda work=work: future.result()  # type: ignore[misc]
 
     def _start_reading(self, slot: _Slot) -> Callable[[], int]:
         parts = slot.staged[: self.rows].chunk(self.reader.threads or 1)
@@ -262,9 +265,9 @@ class _Pipeline:
             )
         return result
 
-    def _start_collecting(self, slot: _Slot) -> Callable[[], None]:
+    def _start_collecting(self, slot: _Slot) -> Callable[[], object]:
         slot.downloaded.wait()
-        return self._start(functools.partial(self.collector.append, slot.landed[: slot.count]))
+        return self._start(self.collector.claim(slot.landed[: slot.count]))
 
 
 def _in_any_mode(work: Callable[[], _T]) -> _T:

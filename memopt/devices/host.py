@@ -29,13 +29,16 @@ def numpy_has(dtype: torch.dtype) -> bool:
     return not dtype.is_floating_point or dtype in (torch.float16, torch.float32, torch.float64)
 
 
-def copy_alone(dst: torch.Tensor, src: torch.Tensor) -> None:
-    """On this thread and without the GIL, wherever NumPy is as quick and as exact as PyTorch."""
+def lone_copy(dst: torch.Tensor, src: torch.Tensor) -> Callable[[], object]:
+    """A copy as one call for one thread, wherever NumPy is as quick and as exact as PyTorch.
+
+    Every call of PyTorch's lets go of the GIL. A helper thread that makes several has to be woken
+    for each, at the cost of the thread that holds the GIL.
+    """
     plain = src.is_cpu and not (src.is_conj() or src.is_neg()) and numpy_has(src.dtype)
     if plain and dst.dtype in (src.dtype, torch.float32) and not src.is_complex():
-        np.copyto(dst.numpy(), src.detach().numpy(), "unsafe")
-    else:
-        dst.copy_(src)
+        return functools.partial(np.copyto, dst.numpy(), src.detach().numpy(), "unsafe")
+    return functools.partial(dst.copy_, src)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .foreign import borrow, torch_dtype
-from .host import copy_alone, numpy_has
+from .host import lone_copy, numpy_has
 from .memory import addressable
 
 # One is slower than a small network, and more only take the GIL from the thread that launches it.
@@ -94,10 +94,12 @@ class ArrayReader:
     def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
         start = self._position
         stop = self._position = min(start + len(buffer), self._array.shape[0])
+        if stop == start:
+            return lambda: 0
+        copy = lone_copy(buffer[: stop - start], as_tensor(self._array[start:stop]))
 
         def fill() -> int:
-            if stop > start:
-                copy_alone(buffer[: stop - start], as_tensor(self._array[start:stop]))
+            copy()
             return stop - start
 
         return fill
