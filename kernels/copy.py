@@ -15,6 +15,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .support import loading
+
 Remote = Literal["dst", "src"] | None
 Strides = tuple[int, ...]
 
@@ -271,6 +273,7 @@ def copy(
         run(dst, src, scale, shift, *launch.arguments, stream=stream)
         return
     grid = launch.programs, 1, 1
-    kernel = launch.kernel[grid](dst, src, scale, shift, *launch.arguments, **launch.options)
+    with loading:
+        kernel = launch.kernel[grid](dst, src, scale, shift, *launch.arguments, **launch.options)
     if kernel is not None:  # None from the interpreter
         launch.compiled[key] = kernel[grid]

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .support import interpreting
+from .support import interpreting, loading
 
 _HEADER = "import triton.language as tl\nfrom triton.language.extra import libdevice\n\n"
 _interpreter = threading.Lock()  # it patches `triton.language` while it runs
@@ -135,24 +135,33 @@ def compile_for(launch: Launch, architecture: int) -> Any:
 _loaded: dict[tuple[tuple[Any, ...], int], Any] = {}
 
 
-def _load(variant: tuple[Any, ...], device: int) -> Any:
-    if (variant, device) not in _loaded:
+def _build(variant: tuple[Any, ...], architecture: int, launcher: Callable[..., Any]) -> Any:
+    compiled = _compile(variant, architecture)
+    launcher(compiled.src, compiled.metadata)  # only to leave the C compiler's work in the cache
+    return compiled
+
+
+def _load(variants: Iterable[tuple[Any, ...]], device: int) -> None:
+    """Build side by side, which is mostly outside the GIL, and then load one at a time."""
+    import triton
+
+    with loading, torch.cuda.device(device):
+        missing = [each for each in dict.fromkeys(variants) if (each, device) not in _loaded]
+        if not missing:
+            return
         major, minor = torch.cuda.get_device_capability(device)
-        with torch.cuda.device(device):
-            compiled = _compile(variant, 10 * major + minor)
-            compiled.run  # noqa: B018  # reading it builds the launcher and loads the binary
-        _loaded[variant, device] = compiled
-    return _loaded[variant, device]
+        launcher = triton.runtime.driver.active.launcher_cls
+        build = functools.partial(_build, architecture=10 * major + minor, launcher=launcher)
+        built = [build(missing[0])]  # Triton sets itself up on first use, without a lock
+        with ThreadPoolExecutor(8) as pool:
+            built += pool.map(build, missing[1:])
+        for variant, compiled in zip(missing, built):
+            compiled.run  # noqa: B018  # reading it loads the launcher and the binary
+            _loaded[variant, device] = compiled
 
 
 def preload(launches: Iterable[Launch], device: int) -> None:
-    """Compile many kernels side by side; most of that time is spent outside the GIL."""
-    variants = dict.fromkeys(_variant(each, (True,) * len(each.dtypes)) for each in launches)
-    missing = [variant for variant in variants if (variant, device) not in _loaded]
-    if missing:
-        _load(missing[0], device)  # Triton sets its driver up on first use, without a lock
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda variant: _load(variant, device), missing[1:]))
+    _load((_variant(each, (True,) * len(each.dtypes)) for each in launches), device)
 
 
 def bind(launch: Launch, device: int) -> Callable[..., None]:
@@ -160,7 +169,10 @@ def bind(launch: Launch, device: int) -> Callable[..., None]:
     programs, tail = launch.programs, launch.scalars + launch.constants
 
     def handles(aligned: tuple[bool, ...]) -> tuple[Any, Any, Any]:
-        compiled = _load(_variant(launch, aligned), device)
+        variant = _variant(launch, aligned)
+        if (variant, device) not in _loaded:
+            _load([variant], device)
+        compiled = _loaded[variant, device]
         return compiled.run, compiled.function, compiled.packed_metadata
 
     usual = handles((True,) * len(launch.dtypes))

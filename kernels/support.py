@@ -3,8 +3,13 @@
 import functools
 import importlib.util
 import os
+import threading
 
 import torch
+
+# Triton 3.6 gives every kernel's launcher one module name, and CPython then reuses one module
+# object for them. Two threads that load kernels at once may each get the other's launcher.
+loading = threading.RLock()
 
 
 @functools.cache
