@@ -1,13 +1,10 @@
-"""Reading tensor files without running their code, and writing files all or nothing."""
+"""Reading tensor files without running their code."""
 
-import os
 import pickle
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
@@ -51,21 +48,3 @@ def _read_safetensors(path: Path) -> object:
 def _read_pickle(path: Path) -> object:
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         return torch.load(file, map_location="cpu", weights_only=True)
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """`path` keeps its old content until the new one is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        if error.filename is None or error.filename == str(partial):
-            error.filename = str(path)
-        raise
-    finally:
-        partial.unlink(missing_ok=True)

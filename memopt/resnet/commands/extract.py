@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from memopt.atomic import atomic_write
 from memopt.resnet.commands.shared import add_model_and_images
 from memopt.resnet.extras import require
-from memopt.resnet.files import atomic_write
 
 FORMAT_VERSION = 1
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from memopt.atomic import atomic_write
 from memopt.resnet.checkpoint import (
     BEST,
     LATEST,
@@ -17,7 +18,6 @@ from memopt.resnet.checkpoint import (
     read_checkpoint,
 )
 from memopt.resnet.display import notice
-from memopt.resnet.files import atomic_write
 
 LOG = "log.jsonl"
 LOG_VERSION = 1
