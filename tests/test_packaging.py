@@ -1,5 +1,6 @@
 """The wheel, the name `kernels`, and machines that lack Triton."""
 
+import email
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 ROOT = Path(__file__).parent.parent
 
@@ -60,6 +62,14 @@ def test_the_wheel_has_every_file_and_no_bare_kernels(unpacked):
     assert {path.name.partition("-")[0] for path in unpacked.iterdir()} == {"memopt"}
     kernels = {"kernels" / path for path in files(ROOT / "kernels")}
     assert files(unpacked / "memopt") == files(ROOT / "memopt") | kernels
+
+
+def test_the_wheel_leaves_triton_to_torch_and_python_3_15_out(unpacked):
+    (path,) = unpacked.glob("*.dist-info/METADATA")
+    metadata = email.message_from_bytes(path.read_bytes())
+    assert not [each for each in metadata.get_all("Requires-Dist") if "triton" in each]
+    pythons = SpecifierSet(metadata["Requires-Python"])
+    assert list(pythons.filter(["3.10", "3.11", "3.14.9", "3.15"])) == ["3.11", "3.14.9"]
 
 
 def test_the_kernels_import_from_the_wheel(unpacked, tmp_path):
