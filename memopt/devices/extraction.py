@@ -46,9 +46,9 @@ def extract(
 ) -> Any:
     """Run `model` in eval mode over every sample of `data`, into one host array.
 
-    `data` is an array, a memory map, a list or iterable of samples, or a `DataLoader`. Floats are
-    cast to the model's dtype; so are integers if `scale` or `shift` is given (see `copy_`).
-    Returns `out` if given, else a tensor for a tensor and a NumPy array for anything else.
+    `data` is an array, a memory map, a list or iterable of single samples, or a `DataLoader`.
+    Floats are cast to the model's dtype; so are integers if `scale` or `shift` is given (see
+    `copy_`). Returns `out` if given, else a tensor for a tensor and a NumPy array for the rest.
     `progress` is True for a line on stderr, or is called with the samples done and their total.
     """
     if not isinstance(model, nn.Module):

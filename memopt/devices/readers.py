@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import itertools
+import numbers
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import BatchSampler, Dataset, IterableDataset
 
 from .foreign import borrow, torch_dtype
 from .host import lone_copy, numpy_has
@@ -35,15 +36,16 @@ def open_reader(data: Any) -> Reader | None:
         raise TypeError(
             f"data must be an array or an iterable of samples, not {type(data).__name__}."
         )
-    if hasattr(data, "shape") and hasattr(data, "__getitem__"):
+    if _slices(data):
         return ArrayReader(data)
     if isinstance(data, (list, tuple)) and _stackable(data):
         return ListReader(data)
-    total = len(data) if isinstance(data, Sized) and not isinstance(data, DataLoader) else None
-    if isinstance(data, DataLoader) and data.batch_sampler is not None:
-        samples = itertools.chain.from_iterable(map(as_tensor, data))
-    elif isinstance(data, Dataset) and not isinstance(data, IterableDataset) and total is not None:
-        samples = itertools.chain(data[index] for index in range(total))
+    samples: Iterator[Any]
+    total = len(data) if isinstance(data, Sized) and not _gives_batches(data) else None
+    if _gives_batches(data):
+        samples = itertools.chain.from_iterable(map(_batch, data))
+    elif total is not None and _goes_by_index(data):
+        samples = (data[index] for index in range(total))
     else:
         samples = itertools.chain(data)
     for first in samples:
@@ -54,15 +56,68 @@ def open_reader(data: Any) -> Reader | None:
     return None
 
 
+def _slices(data: Any) -> bool:
+    """A dataset may have a `shape` too, which is one sample's."""
+    shape = getattr(data, "shape", None)
+    if shape is None or isinstance(data, Dataset) or not hasattr(data, "__getitem__"):
+        return False
+    return not (shape and isinstance(data, Sized)) or len(data) == shape[0]
+
+
+def _gives_batches(data: Any) -> bool:
+    """A `DataLoader` that batches, its iterator, or tqdm's bar around either."""
+    loader = data.iterable if type(data).__module__.startswith("tqdm") else data
+    return not isinstance(loader, Dataset) and (
+        getattr(loader, "batch_sampler", None) is not None
+        or isinstance(getattr(loader, "sampler", None), BatchSampler)
+        or getattr(loader, "_auto_collation", False)
+    )
+
+
+def _goes_by_index(data: Any) -> bool:
+    """Python would iterate these until an IndexError, which may come early or never."""
+    if isinstance(data, Dataset):
+        return not isinstance(data, IterableDataset)
+    return hasattr(data, "__getitem__") and not isinstance(data, Iterable)
+
+
+def _is_record(item: Any) -> bool:
+    """Whether it holds several things, such as an input and its label, and not just numbers."""
+    if not isinstance(item, (tuple, list)):
+        return isinstance(item, Mapping)
+    kinds = set(map(type, item))
+    if all(issubclass(kind, (numbers.Number, np.bool_)) for kind in kinds):
+        return len(kinds) > 1 and all(issubclass(kind, np.generic) for kind in kinds)
+    if isinstance(item, list) and kinds <= {torch.Tensor, np.ndarray}:
+        return any(part.ndim for part in item)
+    return not kinds <= {tuple, list}
+
+
+def _key_of_input(record: Any) -> str:
+    return "input_key" if isinstance(record, Mapping) else "0"
+
+
+def _batch(batch: Any) -> torch.Tensor:
+    if _is_record(batch):
+        key = _key_of_input(batch)
+        raise TypeError(
+            f"Each batch must be one array, not a {type(batch).__name__} of them. To leave out "
+            f"the labels of pairs, pass (x for batch in data for x in batch[{key}])."
+        )
+    return as_tensor(batch)
+
+
 def as_tensor(array: Any) -> torch.Tensor:
     """Borrowed if it can be, else copied."""
-    if isinstance(array, Mapping) or (
-        isinstance(array, (tuple, list)) and any(getattr(part, "ndim", 0) for part in array)
-    ):
+    if _is_record(array):
+        key = _key_of_input(array)
         raise TypeError(
-            f"Each sample must be one array, not a {type(array).__name__} of them. "
-            "For (input, label) pairs, pass (x for x, _ in data)."
+            f"Each sample must be one array, not a {type(array).__name__} of them. To leave out "
+            f"the labels of pairs, pass (sample[{key}] for sample in data) if data yields single "
+            f"samples, or (x for batch in data for x in batch[{key}]) if it yields batches."
         )
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("The model would not see a masked array's mask. Pass its .filled().")
     try:
         return borrow(array)
     except (TypeError, ValueError):
@@ -96,7 +151,12 @@ class ArrayReader:
         stop = self._position = min(start + len(buffer), self._array.shape[0])
         if stop == start:
             return lambda: 0
-        copy = lone_copy(buffer[: stop - start], as_tensor(self._array[start:stop]))
+        rows, part = buffer[: stop - start], as_tensor(self._array[start:stop])
+        if part.shape != rows.shape:  # the copy might broadcast it
+            raise ValueError(
+                f"data[{start}:{stop}] has shape {tuple(part.shape)}, not {tuple(rows.shape)}."
+            )
+        copy = lone_copy(rows, part)
 
         def fill() -> int:
             copy()

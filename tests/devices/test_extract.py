@@ -1,10 +1,13 @@
 """`extract` against a plain loop."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, TensorDataset
+from tqdm import tqdm
 
 import memopt
 from memopt.devices import GPU, extract, extraction
@@ -45,15 +48,20 @@ def mapped(patches, folder):
     return np.load(folder / "patches.npy", mmap_mode="r")
 
 
-class Patches(Dataset):
+class Indexed:
     def __init__(self, patches):
         self.patches = patches
+        self.shape = patches.shape[1:]
 
     def __len__(self):
         return len(self.patches)
 
     def __getitem__(self, index):
         return self.patches[index % len(self)]  # never raises IndexError
+
+
+class Patches(Indexed, Dataset):
+    pass
 
 
 SOURCES = {
@@ -74,6 +82,13 @@ SOURCES = {
     "generator": lambda x, _: reusing(x),
     "dataset": lambda x, _: Patches(x),
     "loader": lambda x, _: DataLoader(Patches(x), batch_size=7),
+    "indexed": lambda x, _: Indexed(x),
+    "loader's iterator": lambda x, _: iter(DataLoader(x, batch_size=7)),
+    "loader with a progress bar": lambda x, _: tqdm(DataLoader(x, batch_size=7), disable=True),
+    "loader of single samples": lambda x, _: DataLoader(x, batch_size=None),
+    "loader that samples batches": lambda x, _: DataLoader(
+        x, batch_size=None, sampler=BatchSampler(range(COUNT), 7, False)
+    ),
 }
 
 
@@ -202,7 +217,51 @@ def test_a_bad_out_is_left_alone(model, patches, out, error, cause):
     assert (out == 1).all()
 
 
+PAIRS = TensorDataset(torch.arange(12), torch.zeros(12).long())
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: DataLoader(PAIRS, batch_size=4), 0),
+        (lambda: iter(DataLoader(PAIRS, batch_size=4)), 0),
+        (lambda: DataLoader(TensorDataset(torch.arange(12)), batch_size=4), 0),
+        (lambda: DataLoader([{"ids": n} for n in range(12)], batch_size=4), 0),
+        (lambda: PAIRS, 0),
+        (lambda: zip(np.arange(12), np.zeros(12, "f4")), 0),
+        (lambda: [(n, "label") for n in range(12)], 0),
+        (lambda: list(DataLoader(PAIRS, batch_size=4)), 1),
+    ],
+)
+def test_the_advice_for_labelled_data_gives_a_row_for_each_sample(make, advice):
+    table = nn.Embedding(12, 3)
+    with pytest.raises(TypeError, match="one array") as refusal:
+        extract(table, make())
+    expression = re.findall(r"\(\S+ for .*?\)", str(refusal.value))[advice]
+    close(extract(table, eval(expression, {"data": make(), "input_key": "ids"})), table.weight.data)
+
+
+def test_a_slice_that_comes_short_is_not_broadcast(patches):
+    class Short:
+        shape = patches.shape
+
+        def __getitem__(self, index):
+            return patches[index][:1]
+
+    with pytest.raises(ValueError, match=r"data\[0:\d+\] has shape \(1, 2, 4, 4\)"):
+        extract(nn.Identity(), Short())
+
+
+@pytest.mark.parametrize("source", ["array", "list of arrays", "generator", "nested lists"])
+def test_under_another_default_device(model, patches, source):
+    expected = plain(model, patches * 2)
+    with torch.device("cuda" if torch.cuda.is_available() else "meta"):
+        close(extract(model, SOURCES[source](patches, None), 2, scale=[2, 2]), expected)
+
+
 def test_bad_input(model, patches):
+    with pytest.raises(TypeError, match="mask"):
+        extract(model, np.ma.masked_less(patches, 0.5))
     out = np.ones((COUNT + 1, 5), np.float32)
     with pytest.raises(ValueError, match=r"Sample 101 has shape \(4, 4\)"):
         extract(model, [*patches, patches[0, 0]], 4, out=out)
