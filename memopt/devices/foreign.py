@@ -94,6 +94,8 @@ def _from_cuda_interface(array: Any) -> torch.Tensor:
     _check_strides(interface["shape"], interface.get("strides"), itemsize)
     writable = {**interface, "data": (interface["data"][0], False)}  # or as_tensor refuses it
     tensor = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=writable, owner=array))
+    if tensor.numel() and tensor.data_ptr() != interface["data"][0]:
+        raise _refuse(f"it is not on PyTorch's default device, {tensor.device}")
     if interface.get("stream") is not None:
         producer = foreign_stream(interface["stream"], tensor.device)
         torch.cuda.current_stream(tensor.device).wait_stream(producer)
@@ -107,6 +109,10 @@ def _immutable(array: Any) -> bool:
     for name in ("__cuda_array_interface__", "__array_interface__"):
         if (interface := getattr(array, name, None)) is not None:
             return bool(interface["data"][1])
+    try:
+        array.__dlpack__()  # the first version of DLPack, which has no flag for it
+    except BufferError:
+        return True
     return False
 
 

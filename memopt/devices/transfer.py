@@ -86,9 +86,11 @@ def _checked(
                 "src must have dst's shape, or broadcast to it."
             )
         src = src.expand(shape)
-    if torch.compiler.is_compiling() or not (addressable(dst) and addressable(src)):
+    if torch.compiler.is_compiling() or not addressable(dst):
         return src, False
     check_writable(dst, "dst")
+    if not addressable(src):
+        return src, False
     _check_apart(dst, src, "src")
     for name, x in (("scale", scale), ("shift", shift)):
         if isinstance(x, torch.Tensor) and addressable(x):

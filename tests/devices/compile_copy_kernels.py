@@ -1,4 +1,4 @@
-"""Compiles the copy kernels for the compute capability given, without a GPU."""
+"""Compiles the copy kernels for the compute capabilities given, without a GPU."""
 
 import re
 import sys
@@ -26,7 +26,7 @@ def vectors(code, access):
 def main(capability):
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: 0,
+        get_current_device=lambda: capability,  # Triton keeps its kernels by device
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
@@ -41,11 +41,12 @@ def main(capability):
     assert vectors(ptx(misaligned, torch.empty(10_001, dtype=torch.int64), remote="dst"), "st")
 
     code = ptx(torch.empty(128, 256, dtype=torch.int16), torch.empty(256, 128).bfloat16().t())
-    assert vectors(code, "ld") and vectors(code, "st")
+    assert vectors(code, "ld") and vectors(code, "st") and f".target sm_{capability}" in code
 
     far_apart = torch.empty(2**31, dtype=torch.bool).as_strided((2, 64), (2**30, 1))
     assert vectors(ptx(torch.empty(2, 64, dtype=torch.float64), far_apart), "st")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    for each in sys.argv[1:]:
+        main(int(each))

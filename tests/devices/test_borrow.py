@@ -55,6 +55,8 @@ def test_read_only_memory_can_be_read_but_not_copied_into():
     del tensor
     with pytest.raises(ValueError, match="dst is read-only"):
         copy_(view, torch.zeros(2))
+    with pytest.raises(ValueError, match="dst is read-only"):
+        copy_(view, torch.zeros(2).as_subclass(type("Subclass", (torch.Tensor,), {})))
     assert list(data) == [1, 2, 3]
 
 

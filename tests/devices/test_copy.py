@@ -226,6 +226,15 @@ def test_routes(dst, src, threads, pageable, pinned, monkeypatch):
     assert choose((4, 4), dst, src, False, False, threads)[:2] == (routes.Way.TORCH,) * 2
 
 
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize(("dst", "src"), [(GPU0, CPU), (CPU, GPU0), (GPU0, GPU0), (GPU1, GPU0)])
+def test_without_triton_every_route_is_pytorchs(dst, src, affine, monkeypatch):
+    monkeypatch.setattr(routes, "triton_runs_on", lambda device: False)
+    sides = (ROWS, F32, dst), (ROWS, U8, src)
+    route = routes.choose.__wrapped__((4096, 4096), *sides, affine, False, 8)
+    assert route[:2] == (routes.Way.TORCH,) * 2
+
+
 def test_routes_without_blocking(monkeypatch):
     monkeypatch.setattr(routes, "triton_runs_on", lambda device: True)
 

@@ -141,13 +141,12 @@ def test_offsets_beyond_32_bits(device, transposed):
     assert torch.equal(dst, src.float())
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_compiles_with_vector_access_to_the_remote_side(capability):
+def test_compiles_with_vector_access_to_the_remote_side():
     root = Path(__file__).parents[2]
     env = {**os.environ, "TRITON_INTERPRET": "0"}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), env.get("PYTHONPATH")]))
     script = Path(__file__).with_name("compile_copy_kernels.py")
     done = subprocess.run(
-        [sys.executable, script, str(capability)], env=env, capture_output=True, text=True
+        [sys.executable, script, "80", "90"], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
