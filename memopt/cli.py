@@ -10,11 +10,13 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from .report.meter import is_out_of_memory
+from .terminal import printable
 
 COMMANDS = {
     "profile": ("memopt.report.command", "report a model's memory, with and without memopt"),
@@ -27,7 +29,7 @@ USER_ERRORS = (ValueError, OSError, ImportError)
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
 
 
 def budget(text: str) -> float | int | str:
@@ -37,6 +39,13 @@ def budget(text: str) -> float | int | str:
     with contextlib.suppress(ValueError):
         return float(text)
     return text
+
+
+def _hyphenated(argv: list[str]) -> list[str]:
+    """`--input_size`, as many training scripts spell their flags, is `--input-size`."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), x) for x in argv[:end]]
+    return words + argv[end:]
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -62,14 +71,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def _describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}."
-    return " ".join(line.strip() for line in str(error).splitlines())
+    return " ".join(line.strip() for line in str(error).split("\n")).strip() or type(error).__name__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # file names need not fit the locale
     try:
-        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        args = _parse(_hyphenated(list(sys.argv[1:] if argv is None else argv)))
         args.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -83,6 +92,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         expected = isinstance(error, USER_ERRORS) or is_out_of_memory(error)
         if not expected or os.environ.get("MEMOPT_TRACEBACK"):
             raise
-        print(f"memopt: error: {_describe(error)}", file=sys.stderr)
+        print(f"memopt: error: {printable(_describe(error))}", file=sys.stderr)
         return 1
     return 0

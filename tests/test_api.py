@@ -1,3 +1,5 @@
+import numpy as np
+import psutil
 import pytest
 import torch
 from compare import assert_planned
@@ -6,6 +8,9 @@ from networks import network
 from torch import nn
 
 import memopt
+from memopt.driver.examples import shapes_of
+from memopt.driver.options import Options
+from memopt.plan.budget import Budget
 
 SIZE = (4, 3, 8, 8)
 
@@ -18,6 +23,15 @@ SIZE = (4, 3, 8, 8)
         ({"input_size": "large"}, "input_size must be a shape"),
         ({"input_size": torch.zeros(SIZE)}, "example_inputs"),
         ({"input_size": SIZE, "example_inputs": (torch.zeros(SIZE),)}, "not both"),
+        ({"input_size": np.zeros(SIZE)}, "example_inputs"),
+        ({"input_size": "[(2, 4), (2, 5)]"}, "input_size must be a shape"),
+        ({"input_size": (10**20, 3, 8, 8)}, "input_size is too large: the limits"),
+        ({"input_size": 10**5000}, "input_size is too large: the limits"),
+        ({"input_size": (1,) * 33}, "input_size is too large: the limits"),
+        ({"input_size": (1 << 36, 3, 8, 8)}, "input_size is too large: .* 49152.00 GiB"),
+        *(({"budget": x}, "budget must be") for x in ("8X", "101%", "0%", "50", 50.0, "-8G")),
+        *(({"budget": x}, "budget must be") for x in (2**64, "9" * 400 + "G", float("inf"))),
+        *(({"offload": x}, "offload must be") for x in ("101%", "8", "1K", 2**64)),
         ({"sharing": "all"}, "sharing must be one of 'packed'"),
         ({"kernels": "cuda"}, "kernels must be one of 'auto'"),
         ({"mode": "train"}, "mode must be one of"),
@@ -33,6 +47,26 @@ def test_bad_input_is_named_and_the_model_left_alone(arguments, message):
         memopt.optimize(model, **arguments)
     torch.testing.assert_close(model.state_dict(), before[0], rtol=0, atol=0)
     assert set(vars(model)) == before[1]
+
+
+@pytest.mark.parametrize(
+    ("spellings", "nbytes"),
+    [
+        (["8G", "8g", " 8 G ", "8Gi", "8GiB", "8192M", "8589934592", np.int64(8 << 30)], 8 << 30),
+        (["8GB", "8 gb", "8e9", 8e9, "8_000_000_000", ".008TB"], 8 * 10**9),
+    ],
+)
+def test_spellings_of_a_size(spellings, nbytes):
+    assert {Budget.parse(each) for each in spellings} == {Budget(nbytes=nbytes)}
+    assert {Options(offload=each).host_bytes for each in spellings} == {nbytes}
+
+
+def test_spellings_of_a_share_and_of_a_shape():
+    assert {Budget.parse(each) for each in ("50%", "50.0 %", "0.5", ".5")} == {Budget(0.5)}
+    assert Budget.parse("100%") == Budget.parse("1") == Budget(1.0)
+    assert Options(offload="25%").host_bytes == Options(offload=True).host_bytes
+    shapes = "(4, 3, 8, 8)", "[4,3,8,8,]", "4 3 8 8", "4X3x8*8", str(torch.Size(SIZE))
+    assert [shapes_of(each) for each in shapes] == [[SIZE]] * len(shapes)
 
 
 def test_only_a_module_is_accepted():
@@ -81,3 +115,14 @@ def test_optimize_does_not_need_eagers_memory():
     model, size = network("residual", 8), (256, 3, 32, 32)
     peak = peak_bytes(lambda: memopt.optimize(model, size), torch.device("cpu"))
     assert peak < memopt.status(model).plans[0].eager_peak_bytes / 50
+
+
+def test_planning_fills_no_batch(monkeypatch):
+    def shortfall(self, graphs):  # asked while the example is still alive
+        resident.append(psutil.Process().memory_info().rss)
+
+    monkeypatch.setattr("memopt.driver.manager.Manager.shortfall", shortfall)
+    resident = []
+    for rows in (2, 1 << 18):
+        memopt.optimize(nn.Linear(1024, 1), (rows, 1024))
+    assert resident[1] - resident[0] < 256 << 20

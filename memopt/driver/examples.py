@@ -1,15 +1,25 @@
 """The arguments of the call that is planned first."""
 
+import math
 import numbers
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
+from .. import host_memory
+from ..sizes import format_bytes, parse_shape
 from ..strides import is_channels_last
 
 _FORMS = "a shape such as (32, 3, 224, 224), a list of shapes, or an int S for S x S RGB images"
+# A step a hundred thousand times the size of such inputs still counts its bytes in 64 bits.
+MOST_ELEMENTS = 1 << 44
+MOST_DIMENSIONS = 32
+
+Make = Callable[[torch.Tensor, torch.device], torch.Tensor]  # one like a meta tensor, on a device
 
 
 class Example(NamedTuple):
@@ -27,32 +37,74 @@ def _is_shape(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and all(map(_is_size, value))
 
 
-def shapes_of(input_size: Any) -> list[tuple[int, ...]]:
-    if _is_size(input_size):
+def _shapes_in(input_size: Any) -> list[tuple[int, ...]]:
+    given: Any = parse_shape(input_size) if isinstance(input_size, str) else input_size
+    if _is_size(given):
         return [(2, 3, int(input_size), int(input_size))]
-    if _is_shape(input_size):
-        return [tuple(map(int, input_size))]
-    if isinstance(input_size, list | tuple) and input_size and all(map(_is_shape, input_size)):
-        return [tuple(map(int, shape)) for shape in input_size]
-    hint = ". For real tensors use example_inputs" if isinstance(input_size, torch.Tensor) else ""
-    shown = "a tensor" if hint else repr(input_size)
-    raise ValueError(f"input_size must be {_FORMS}, with every size positive; got {shown}{hint}")
+    shapes = [given] if _is_shape(given) else given
+    if isinstance(shapes, list | tuple) and shapes and all(map(_is_shape, shapes)):
+        return [tuple(map(int, shape)) for shape in shapes]
+    is_data = isinstance(input_size, torch.Tensor | np.ndarray)
+    shown = "an array. For real tensors use example_inputs" if is_data else reprlib.repr(input_size)
+    raise ValueError(f"input_size must be {_FORMS}, with every size positive; got {shown}")
 
 
-def zeros_for(model: nn.Module, shape: tuple[int, ...]) -> torch.Tensor:
+def shapes_of(input_size: Any) -> list[tuple[int, ...]]:
+    shapes = _shapes_in(input_size)
+    if max(map(len, shapes)) > MOST_DIMENSIONS or sum(map(math.prod, shapes)) > MOST_ELEMENTS:
+        raise ValueError(
+            f"input_size is too large: the limits are {MOST_DIMENSIONS} dimensions a shape, and "
+            f"{MOST_ELEMENTS:,} elements in all"
+        )
+    return shapes
+
+
+def capacity(device: torch.device) -> float:
+    """The bytes that the device has for this process, in use or not."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return host_memory.total() if device.type == "cpu" else math.inf
+
+
+def blank(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def _too_large(like: torch.Tensor, device: torch.device) -> ValueError:
+    return ValueError(
+        f"input_size is too large: an input of shape {tuple(like.shape)} takes "
+        f"{format_bytes(like.nbytes)}, more than this process can have on {device}. Shrink the "
+        "batch, or predict its memory with memopt.profile(measure=False)"
+    )
+
+
+def zeros(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if like.nbytes > capacity(device):
+        raise _too_large(like, device)
+    if device.type != "cpu":
+        return blank(like, device).zero_()
+    try:  # NumPy's zeros take no memory until they are written
+        storage = torch.from_numpy(np.zeros(like.nbytes, np.uint8)).untyped_storage()
+    except MemoryError:
+        raise _too_large(like, device) from None
+    return like.new_empty(0, device=device).set_(storage, 0, like.shape, like.stride())
+
+
+def _input_for(model: nn.Module, shape: tuple[int, ...], make: Make) -> torch.Tensor:
     """An input with the dtype, device and layout of the model's parameters."""
     weights = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
     shaped = [w for w in weights if not nn.parameter.is_lazy(w)]
-    if not weights:
-        return torch.zeros(shape)
     layout = torch.contiguous_format
     if any(w.dim() == len(shape) and is_channels_last(w.shape, w.stride()) for w in shaped):
         layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-    like = weights[0]
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout).zero_()
+    first = weights[0] if weights else torch.empty(0)
+    like = torch.empty(shape, dtype=first.dtype, device="meta", memory_format=layout)
+    return make(like, first.device)
 
 
-def example_for(model: nn.Module, input_size: Any, inputs: Any, kwargs: Any) -> Example | None:
+def example_for(
+    model: nn.Module, input_size: Any, inputs: Any, kwargs: Any, make: Make = zeros
+) -> Example | None:
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(
             f"example_kwargs must be a dict of keyword arguments; got {type(kwargs).__name__}"
@@ -60,7 +112,7 @@ def example_for(model: nn.Module, input_size: Any, inputs: Any, kwargs: Any) -> 
     if input_size is not None:
         if inputs is not None:
             raise ValueError("Give either input_size or example_inputs, not both")
-        args = tuple(zeros_for(model, shape) for shape in shapes_of(input_size))
+        args = tuple(_input_for(model, shape, make) for shape in shapes_of(input_size))
         return Example(
             args, dict(kwargs or {}), f"input_size={input_size!r}", not _is_size(input_size)
         )

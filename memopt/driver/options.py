@@ -1,20 +1,14 @@
 """The options of `optimize`, checked once."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .. import host_memory
 from ..kernels import support
 from ..plan.budget import Budget
-from ..sizes import parse_bytes
-
-
-def _host_memory() -> int:
-    if not hasattr(os, "sysconf"):
-        return 16 << 30
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+from ..sizes import parse_bytes, parse_percent
 
 
 def one_of(name: str, value: Any, *choices: Any) -> None:
@@ -39,14 +33,15 @@ class Options:
 
     @property
     def host_bytes(self) -> int:
-        """The pinned host memory that one call may use: by default a quarter of the machine's."""
+        """The pinned host memory that one call may use: by default a quarter of the process's."""
         if isinstance(self.offload, bool):
-            return self.offload and _host_memory() // 4
-        cap = parse_bytes(self.offload) if isinstance(self.offload, str) else self.offload
-        if not isinstance(cap, int) or cap < 1 << 20:
+            return self.offload and host_memory.total() // 4
+        if fraction := parse_percent(self.offload):
+            return int(fraction * host_memory.total())
+        if (cap := parse_bytes(self.offload) or 0) < 1 << 20:
             raise ValueError(
-                "offload must be True, False, or a cap of at least 1 MiB on host memory, in bytes "
-                f'or as a size such as "8GiB"; got {self.offload!r}'
+                "offload must be True, False, or a cap of at least 1 MiB on host memory: bytes, a "
+                f'size such as "8GiB" or a percentage such as "50%"; got {self.offload!r}'
             )
         return cap
 

@@ -5,13 +5,12 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from ..sizes import parse_bytes
+from ..sizes import parse_bytes, parse_percent, parse_quantity
 
 _FORMS = (
-    "None, a fraction of eager's memory in (0, 1], bytes as an int, "
-    'a size such as "6GiB", "6 GB" or "512mib", or "min"'
+    'None, a fraction of eager\'s memory in (0, 1] or a percentage such as "50%", bytes below '
+    '2**64, a size such as "6GiB", "6 GB" or "8G", or "min"'
 )
-_FEWEST_BYTES = 1024  # below this an int is surely a mistake
 
 
 @dataclass(frozen=True)
@@ -24,19 +23,15 @@ class Budget:
     def parse(budget: Any) -> "Budget":
         if budget is None:
             return Budget()
-        if isinstance(budget, str):
-            if budget.strip().lower() == "min":
-                return Budget(slowdown=math.inf)
-            if nbytes := parse_bytes(budget):
-                return Budget(nbytes=nbytes)
-        elif isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+        if isinstance(budget, bool) or not isinstance(budget, str | numbers.Real):
             raise TypeError(f"budget must be {_FORMS}; got {budget!r}")
-        elif not isinstance(budget, numbers.Integral):
-            if 0 < float(budget) <= 1:
-                return Budget(fraction=float(budget))
-        elif int(budget) >= _FEWEST_BYTES:
-            return Budget(nbytes=int(budget))
-        elif int(budget) > 0:
+        if isinstance(budget, str) and budget.strip().lower() == "min":
+            return Budget(slowdown=math.inf)
+        if nbytes := parse_bytes(budget):
+            return Budget(nbytes=nbytes)
+        if fraction := _fraction(budget):
+            return Budget(fraction=fraction)
+        if isinstance(budget, numbers.Integral) and 0 < int(budget) < 1024:
             raise ValueError(
                 f"budget={budget} is read as bytes. For a fraction of eager's memory give a "
                 'float, such as 1.0 or 0.25; for a size, a string such as "6GiB"'
@@ -45,3 +40,10 @@ class Budget:
 
     def limit(self, eager_bytes: int) -> int | None:
         return self.nbytes if self.fraction is None else int(self.fraction * eager_bytes)
+
+
+def _fraction(budget: Any) -> float | None:
+    number, unit = parse_quantity(budget) if isinstance(budget, str) else (budget, "")
+    if unit:
+        return parse_percent(budget)
+    return float(number) if 0 < number <= 1 and not isinstance(number, numbers.Integral) else None

@@ -2,15 +2,15 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..driver.examples import capacity
 from ..plan.budget import Budget
-from ..sizes import format_bytes, parse_bytes
+from ..sizes import format_bytes, parse_bytes, parse_percent
 from ..strides import dense, order_of
 from . import meter, optimizers
 from .optimizers import OptimizerLike
@@ -46,8 +46,9 @@ def max_batch_size(
     the inputs is the batch, whatever size it is given as. The model is left as it was.
 
     Args:
-        memory: For weights, inputs, optimizer state and the step together: bytes, or a size such
-            as "16GiB". None is what this process can have of the GPU.
+        memory: For weights, inputs, optimizer state and the step together: bytes, a size such
+            as "16GiB", or a percentage of the device's. None is what this process can have of
+            the GPU.
         optimizer: An optimizer, or a class or function that makes one, whose state is counted.
 
     Raises:
@@ -87,12 +88,13 @@ def _limit(memory: Any, device: torch.device) -> int:
         free, total = torch.cuda.mem_get_info(device)
         cap = torch.cuda.get_per_process_memory_fraction(device) * total
         return int(min(cap, free + torch.cuda.memory_reserved(device)))
-    nbytes = parse_bytes(memory) if isinstance(memory, str) else memory
-    if isinstance(nbytes, numbers.Integral) and int(nbytes) >= 1024:
-        return int(nbytes)
+    if fraction := parse_percent(memory):
+        return int(fraction * capacity(device))
+    if (nbytes := parse_bytes(memory) or 0) >= 1024:
+        return nbytes
     raise ValueError(
-        'memory must be bytes as an int, a size such as "16GiB", "16 GB" or "512mib", or, for a '
-        f"model on a GPU, None; got {memory!r}"
+        'memory must be bytes, a size such as "16GiB", "16 GB" or "8G", a percentage such as '
+        f'"50%", or, for a model on a GPU, None; got {memory!r}'
     )
 
 

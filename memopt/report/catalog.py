@@ -15,6 +15,7 @@ FORMS = (
     "a built-in (resnet50, preresnet200, cifar-resnet110, cifar-preresnet1001 and other depths), "
     "torchvision:NAME, timm:NAME or package.module:factory"
 )
+_BUILT_IN = re.compile(r"(cifar[-_]?)?(resnet|preresnet)[-_]?(\d+)")
 
 
 class Named(NamedTuple):
@@ -22,10 +23,14 @@ class Named(NamedTuple):
     image_size: int = 224
 
 
+def names_a_model(word: str) -> bool:
+    return ":" in word or _BUILT_IN.fullmatch(word.lower()) is not None
+
+
 def build(name: str) -> Named:
     """With fresh weights: nothing is downloaded."""
     source, colon, member = name.partition(":")
-    if match := re.fullmatch(r"(cifar-)?(resnet|preresnet)(\d+)", name):
+    if match := _BUILT_IN.fullmatch(name.lower()):
         model = resnet.build(match[2], "cifar10" if match[1] else "imagenet", int(match[3]))
         return Named(model, 32 if match[1] else 224)
     if not (colon and source and member):

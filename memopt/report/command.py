@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +12,9 @@ from typing import Any
 import torch
 
 from ..cli import budget
+from ..driver.examples import shapes_of
+from ..driver.options import Options
+from ..sizes import parse_shape
 from . import catalog
 from .profiling import Profiler
 from .report import WRITERS, write
@@ -25,41 +29,70 @@ _OPTIMIZERS: dict[str, Any] = {
 _BATCH = 32
 
 
+class _Words(argparse.Action):
+    """A flag that takes any number of words, as in `--input-size 8 3 32 32`. MODEL may follow."""
+
+    def __init__(self, *args: Any, model: argparse.Action, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.model = model
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        words = [values] if isinstance(values, str) else list(values or ())
+        if words and namespace.model is None and catalog.names_a_model(words[-1]):
+            namespace.model, self.model.required = words.pop(), False
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), " ".join(words)])
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=catalog.FORMS)
-    add(
+    model = add("model", metavar="MODEL", help=catalog.FORMS)
+    add_words = functools.partial(add, action=_Words, model=model)
+    add_words(
         "--input-size",
-        type=_shape,
-        action="append",
+        nargs="+",
         metavar="N,C,H,W",
         help=f"repeat it for several inputs (default: {_BATCH} images of the model's usual size)",
     )
-    add("--budget", type=budget, help="a fraction of eager's memory, a size such as 6GiB, or min")
-    add("--amp", choices=_PRECISIONS, help="run under autocast")
+    add("--budget", type=budget, help="a share of eager's memory (0.5, 50%%), a size (8G), or min")
+    add("--amp", type=_precision, choices=_PRECISIONS, help="run under autocast")
     add("--channels-last", action="store_true", help="convert the model and its input")
     add("--inference", action="store_true", help="eval mode, without gradients")
-    add("--sharing", choices=("packed", "module_type", "none"), default="packed")
-    add("--offload", action="store_true", help="allow saved tensors in pinned host memory")
-    add("--optimizer", choices=_OPTIMIZERS, help="count its state; sgd has momentum")
+    add("--sharing", type=_word, choices=("packed", "module_type", "none"), default="packed")
+    add_words(
+        "--offload",
+        nargs="?",
+        metavar="CAP",
+        help="allow saved tensors in pinned host memory, up to a cap such as 8G if one is given",
+    )
+    add("--optimizer", type=_word, choices=_OPTIMIZERS, help="count its state; sgd has momentum")
     add("--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--no-measure", dest="measure", action="store_false", help="only predict; run nothing")
     for suffix in WRITERS:
         add(f"--{suffix}", type=Path, metavar="FILE", help=f"also save the report as {suffix}")
 
 
+def _word(text: str) -> str:
+    return text.lower().replace("-", "_")
+
+
+def _precision(text: str) -> str:
+    return {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}.get(_word(text), _word(text))
+
+
 def _shape(text: str) -> tuple[int, ...]:
-    sizes = [size.strip() for size in text.replace("x", ",").split(",")]
-    if len(sizes) < 2 or not all(size.isdecimal() and int(size) for size in sizes):
-        raise argparse.ArgumentTypeError(f"give positive sizes, as in 256,3,224,224; got {text!r}")
-    return tuple(map(int, sizes))
+    """One number is the side of the images, as it is to `optimize`."""
+    shape = (_BATCH, 3, int(text), int(text)) if text.isdecimal() else parse_shape(text)
+    if shape is None or 0 in shape:
+        raise ValueError(f"--input-size takes positive sizes, as in 256,3,224,224; got {text!r}.")
+    return shape
 
 
 def _device(text: str) -> torch.device:
+    name = f"cuda:{text}" if text.isdecimal() else text.lower().replace("gpu", "cuda")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if text not in (known := ["cpu", *["cuda"] * bool(gpus), *gpus]):
+    if name not in (known := ["cpu", *["cuda"] * bool(gpus), *gpus]):
         raise argparse.ArgumentTypeError(f"this machine has {', '.join(known)}; got {text!r}")
-    return torch.device(text)
+    return torch.device(name)
 
 
 @contextlib.contextmanager
@@ -84,9 +117,14 @@ def run(args: argparse.Namespace) -> None:
         if path.is_dir() or not path.parent.is_dir():
             problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
             raise ValueError(f"Cannot write {path}: {problem}.")
+    if len({path.resolve() for path in files.values()}) < len(files):
+        raise ValueError("Two formats cannot be saved to one file. Give each its own.")
+    shapes = args.input_size and shapes_of([_shape(text) for text in args.input_size])
+    offload = bool(args.offload) and (args.offload[-1] or True)
+    Options(args.budget, offload=offload)  # for its checks
     device = args.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     mode = "inference" if args.inference else "training"
-    options = Settings(args.budget, args.sharing, offload=args.offload, mode=mode)._asdict()
+    options = Settings(args.budget, args.sharing, offload=offload, mode=mode)._asdict()
     autocast = torch.autocast(device.type, _PRECISIONS.get(args.amp), enabled=bool(args.amp))
     with _progress() as announce, autocast:
         model, side = catalog.build(args.model)
@@ -98,10 +136,11 @@ def run(args: argparse.Namespace) -> None:
             model.to("meta")
         if args.channels_last:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        shapes = args.input_size or [(_BATCH, 3, side, side)]
-        request = Request(model, shapes, None, None, options)
+        request = Request(model, shapes or [(_BATCH, 3, side, side)], None, None, options)
         optimizer = _OPTIMIZERS.get(args.optimizer)
         report = Profiler(request, optimizer, args.measure, announce).report(args.model)
-    for suffix, path in files.items():
-        write(report, suffix, path)
-    print(report)
+    try:
+        for suffix, path in files.items():
+            write(report, suffix, path)
+    finally:  # a full disk must not lose the measurements
+        print(report)

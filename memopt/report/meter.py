@@ -1,16 +1,15 @@
 """Measure the memory and the time of a function that runs one step."""
 
-import contextlib
 import gc
 import math
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from .. import host_memory
 from ..torch_internals import cpu_peak_bytes
 
 
@@ -45,16 +44,13 @@ def peak(step: Callable[[], object], device: torch.device) -> Usage:
 
 def room(device: torch.device) -> float:
     """The most that is safe to ask for. A GPU refuses what it lacks; Linux kills the process."""
-    if device.type == "cpu":
-        with contextlib.suppress(OSError, IndexError):
-            fields = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()
-            return int(fields[0]) << 10
-    return math.inf
+    return host_memory.available() if device.type == "cpu" else math.inf
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """The CPU's allocator raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    refused = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return refused or "DefaultCPUAllocator" in str(error)
 
 
 def seconds(step: Callable[[], object], device: torch.device, repeats: int = 1) -> float:

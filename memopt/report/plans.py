@@ -13,7 +13,7 @@ from .. import torch_internals as internals
 from ..driver import install
 from ..driver import manager as driver
 from ..driver.call import Call, current, user_line
-from ..driver.examples import Example, example_for
+from ..driver.examples import Example
 from ..driver.gaps import Gaps
 from ..driver.options import Options
 from ..driver.rehearsal import rehearse, untouched
@@ -27,7 +27,7 @@ from .records import Decision, Tradeoff
 from .subject import Subject, storage_bytes, tensors_in
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Step, Tensor, Trace, short_name
 
-__all__ = ["Planning", "example_for", "untouched"]
+__all__ = ["Planning", "untouched"]
 
 # Each point of the curve is a simulation of the whole step. Below the chosen plan the curve ends
 # after this many simulated steps, as a 1202-layer network would otherwise take minutes more.

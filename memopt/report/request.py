@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from .. import api
+from ..driver import examples
+from ..sizes import format_bytes
 from ..torch_internals import NEEDS_DATA, FakeTensorMode, quiet_fake_tensors
 from . import meter, plans, subject
 from .subject import Subject
@@ -60,14 +62,15 @@ class Request:
         to_fake = subject.faking(fake_mode)
         model = api.restore(subject.twin_of(self.model, to_fake))
         given = self.inputs, self.kwargs
-        faked = subject.converted(given, to_fake)
+        inputs, kwargs = faked = subject.converted(given, to_fake)
         with fake_mode:
-            example = plans.example_for(model, self.input_size, *faked)
+            example = examples.example_for(model, self.input_size, inputs, kwargs, examples.blank)
             assert example is not None
             args, kwargs = example.args, example.kwargs
             if resize is not None:
                 args, kwargs = resize((args, kwargs))
         if not fake:
+            self._check_room(subject.storage_bytes(subject.tensors_in((args, kwargs))))
             model = api.restore(
                 subject.twin_of(self.model, subject.copying(self.model, self.shared))
             )
@@ -80,6 +83,12 @@ class Request:
             model.train(mode == "training")
         training = torch.is_grad_enabled() if mode is None else mode == "training"
         return Subject(model, args, kwargs, self.device, training, fake_mode if fake else None)
+
+    def _check_room(self, input_bytes: int) -> None:
+        if input_bytes > meter.room(self.device):
+            raise torch.OutOfMemoryError(
+                f"The inputs take {format_bytes(input_bytes)}, more than this process has left"
+            )
 
     @contextlib.contextmanager
     def leaving_the_model(self) -> Iterator[None]:

@@ -48,6 +48,12 @@ def test_a_budget_in_bytes_bounds_the_batch_too(mlp):
         memopt.max_batch_size(mlp, (1, 64), memory="2MiB", budget="2KiB")
 
 
+def test_memory_as_a_percentage(mlp, monkeypatch):
+    monkeypatch.setattr("memopt.host_memory.total", lambda: 16 << 10)
+    with pytest.raises(ValueError, match=r"Nothing fits in 4\.0 KiB"):
+        memopt.max_batch_size(mlp[0].cpu(), (8, 64), memory="25%")
+
+
 def test_nothing_fits():
     model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
     with pytest.raises(ValueError, match=r"Nothing fits in 4\.0 KiB: a batch of 2 needs"):
