@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from ..sizes import format_bytes
+from ..terminal import printable
 from .tables import module_name, title
 from .trace import Tensor
 
@@ -14,7 +15,8 @@ _GOLDEN = 0.618034  # as a step of hue, it keeps neighbours far apart
 
 
 def _quoted(*lines: str) -> str:
-    escaped = (s.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for s in lines)
+    shown = map(printable, lines)
+    escaped = (s.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for s in shown)
     return '"' + "\\n".join(escaped) + '"'
 
 

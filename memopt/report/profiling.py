@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import api
+from .. import api, module_state
 from ..errors import MemoptWarning
 from ..torch_internals import profiling
 from . import meter, optimizers, records
@@ -21,6 +21,8 @@ from .report import Report
 from .request import NeedsData, Request, Settings, describe
 from .subject import Subject, storage_bytes
 from .trace import Trace
+
+_COPIED_WEIGHT_BYTES = 256 << 20  # above this, weights that a step only reads are shared
 
 
 def profile(
@@ -115,9 +117,14 @@ class Profiler:
 
     def _record(self, fake: bool) -> Trace:
         subject = self.request.subject(fake)
+        model = subject.model
+        attributes, states = module_state.plain_attributes(model), module_state.random_states(model)
         with self.request.running(subject):
             trace = record_step(subject)
-        if fake:
+        # A model that counts its calls, or draws lots, may write to its weights in a later step.
+        steady = attributes == module_state.plain_attributes(model)
+        large = storage_bytes(model.parameters()) > _COPIED_WEIGHT_BYTES
+        if fake and large and steady and not module_state.moved_on(states):
             self.request.shared = subject.only_read
         return trace
 
@@ -132,7 +139,15 @@ class Profiler:
 
     @functools.cached_property
     def _dry_planning(self) -> Planning:
-        planning = plan_without_running(self.request)
+        try:
+            planning = plan_without_running(self.request)
+        except RuntimeError as error:
+            if not meter.is_out_of_memory(error):
+                raise
+            raise ValueError(
+                "The model depends on the values of its tensors, so one forward must run, and "
+                "there is no memory for that. Give a smaller input_size or example"
+            ) from error
         if planning.subject.fake_mode is None:
             self.notes.append(
                 "The model depends on the values of its tensors, so one forward was run, saving "

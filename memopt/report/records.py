@@ -1,6 +1,6 @@
 """The rows of a report."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,11 +38,6 @@ class Side:
             "peak_step": self.trace.peak_step,
             "trace": self.trace.to_dict(),
         }
-
-    @staticmethod
-    def from_dict(data: Mapping[str, Any]) -> "Side":
-        measured = (data[name] for name in ("allocated_bytes", "reserved_bytes", "seconds"))
-        return Side(Trace.from_dict(data["trace"]), *measured)
 
 
 class ModuleRow(NamedTuple):

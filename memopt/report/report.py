@@ -4,14 +4,18 @@ import html
 import json
 import os
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from ..atomic import atomic_write
 from ..sizes import format_bytes
-from . import dot, page, text
+from ..terminal import printable
+from . import dot, loading, page, text
 from .records import Decision, ModuleRow, Side, Tradeoff
 
 FORMAT, VERSION = "memopt-report", 1
+MOST_BYTES = 256 << 20  # of JSON to load
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +36,7 @@ class Report:
     notes: tuple[str, ...]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .html page, .json data that `load` reads, or a .dot graph."""
+        """Write a .html page, .json data that `load` reads, or a .dot graph, all or nothing."""
         if (suffix := Path(path).suffix[1:].lower()) not in WRITERS:
             raise ValueError(
                 f"Cannot tell the format of {os.fspath(path)!r}: end it in .html, .json or .dot"
@@ -41,50 +45,43 @@ class Report:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Report":
-        """Read a report that was saved as .json."""
-        not_ours = f"{os.fspath(path)} is not a memopt report saved as .json"
+        """Read a report that was saved as .json, of at most 256 MiB."""
+        name = printable(os.fspath(path))
+        not_ours = f"{name} is not a memopt report saved as .json"
+        with open(path, "rb") as file:
+            # A pipe or a device has no size to go by.
+            too_large = os.fstat(file.fileno()).st_size > MOST_BYTES
+            if too_large or len(content := file.read(MOST_BYTES + 1)) > MOST_BYTES:
+                raise ValueError(f"{name} is over the limit for a report, {MOST_BYTES >> 20} MiB")
         try:
-            data = json.loads(Path(path).read_bytes())
+            data = json.loads(content)
             version = data["version"] if data["format"] == FORMAT else None
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(not_ours) from error
         if not isinstance(version, int):
             raise ValueError(not_ours)
         if version > VERSION:
             raise ValueError(
-                f"{os.fspath(path)} was saved by a newer memopt (format {version}). Upgrade memopt"
+                f"{name} was saved by a newer memopt (format {version}). Upgrade memopt"
             )
         try:
-            return Report._from_dict(data)
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"{os.fspath(path)} is damaged: {error!r}") from error
-
-    @staticmethod
-    def _from_dict(data: dict[str, Any]) -> "Report":
-        return Report(
-            data["model"],
-            data["setting"],
-            data["resident"],
-            Side.from_dict(data["eager"]),
-            Side.from_dict(data["memopt"]),
-            tuple(ModuleRow(**row) for row in data["modules"]),
-            tuple(
-                Decision(**row | {"modules": tuple(row["modules"])}) for row in data["decisions"]
-            ),
-            tuple(Tradeoff(**row) for row in data["tradeoffs"]),
-            tuple(data["notes"]),
-        )
+            report = loading.read(Report, data, "report")
+            loading.check(report)
+        except ValueError as error:
+            raise ValueError(f"{name} is damaged: {printable(error)}") from None
+        return report
 
     def _json(self) -> str:
         data = {"format": FORMAT, "version": VERSION} | vars(self)
         data |= {"eager": self.eager.to_dict(), "memopt": self.memopt.to_dict()}
         for name in ("modules", "decisions", "tradeoffs"):
             data[name] = [row._asdict() for row in getattr(self, name)]
-        return json.dumps(data, default=lambda number: number.item())  # a NumPy budget
+        # The budget may be any kind of number, such as NumPy's.
+        return json.dumps(data, default=lambda n: int(n) if isinstance(n, Integral) else float(n))
 
     def __repr__(self) -> str:
         eager, ours = (format_bytes(side.predicted_bytes) for side in (self.eager, self.memopt))
-        return f"<Report on {self.model}: eager {eager}, memopt {ours}, as predicted>"
+        return f"<Report on {printable(self.model)}: eager {eager}, memopt {ours}, as predicted>"
 
     def __str__(self) -> str:
         return text.render(self)
@@ -104,4 +101,6 @@ WRITERS = {"html": page.render, "json": Report._json, "dot": dot.render}
 
 
 def write(report: Report, form: str, path: Path) -> None:
-    path.write_text(WRITERS[form](report), encoding="utf-8")
+    content = WRITERS[form](report).encode()
+    with atomic_write(path) as file:
+        file.write(content)

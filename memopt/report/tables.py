@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..sizes import format_bytes
+from ..terminal import printable
 from .records import by_type
 from .trace import CATEGORIES, Trace
 
@@ -21,7 +22,7 @@ def title(report: "Report") -> str:
     parts = [report.model, setting["mode"], setting["inputs"]]
     parts += [f"{setting['autocast']} autocast"] * bool(setting["autocast"])
     parts += [f"budget {setting['budget']}"] * (setting["budget"] is not None)
-    return f"{', '.join(parts)}, on {setting['device']}"
+    return printable(f"{', '.join(parts)}, on {setting['device']}")
 
 
 def module_name(report: "Report", number: int) -> str:

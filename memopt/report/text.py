@@ -5,6 +5,7 @@ import io
 import shutil
 from typing import TYPE_CHECKING, Any
 
+from ..terminal import printable
 from . import tables
 
 if TYPE_CHECKING:
@@ -19,13 +20,17 @@ def _sections(report: "Report") -> list[tables.Table]:
         tables.tensors_at_peak(report, "memopt", report.memopt.trace, 3),
         tables.decisions(report, 2),
     ]
-    return [section for section in sections if section.rows]
+    return [
+        section._replace(rows=[tuple(map(printable, row)) for row in section.rows])
+        for section in sections
+        if section.rows
+    ]
 
 
 def _footer(report: "Report") -> list[str]:
     sides = (("Eager", report.eager), ("memopt", report.memopt))
     peaks = [f"{name} peaks at {tables.peak_place(report, side.trace)}." for name, side in sides]
-    return [*peaks, *report.notes]
+    return [printable(line) for line in (*peaks, *report.notes)]
 
 
 def renderable(report: "Report") -> Any:

@@ -6,7 +6,6 @@ Modules are indices into the report's list of them, and lifetimes are half-open.
 
 import functools
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -93,8 +92,3 @@ class Trace:
             "steps": [step._asdict() for step in self.steps],
             "tensors": [tensor._asdict() for tensor in self.tensors],
         }
-
-    @staticmethod
-    def from_dict(data: Mapping[str, Any]) -> "Trace":
-        steps = tuple(Step(**step | {"reads": tuple(step["reads"])}) for step in data["steps"])
-        return Trace(steps, tuple(Tensor(**each) for each in data["tensors"]), data["boundary"])

@@ -1,12 +1,14 @@
 """`memopt profile`."""
 
+import os
+import shlex
 import sys
 
 import pytest
 
 import memopt
 from memopt import cli
-from memopt.report import catalog
+from memopt.report import catalog, command
 
 
 @pytest.fixture
@@ -22,7 +24,7 @@ def run(tmp_path, monkeypatch, capsys):
 
     def main(line):
         try:
-            status = cli.main(["profile", *line.split()])
+            status = cli.main(["profile", *shlex.split(line)])
         except SystemExit as stop:
             status = stop.code
         return status, *capsys.readouterr()
@@ -58,6 +60,39 @@ def test_it_predicts(run, line, title):
 
 
 @pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("cifar-resnet8 --input-size '(8, 3, 32, 32)' --budget 8G", {"budget": "8G"}),
+        ("cifar-resnet8 --input-size (8, 3, 32, 32) --budget 50%", {"budget": "50%"}),
+        ("--input_size 8 3 32 32 CIFAR_ResNet-8 --offload 8G", {"offload": "8G"}),
+        ("--input-size=8x3x32x32 --offload cifar-resnet8", {"offload": True}),
+        ("--input-size [8,3,32,32] cifar-resnet8 --sharing Module-Type", {"offload": False}),
+        ("cifar-resnet8 --input-size 16 --amp bfloat16 --optimizer AdamW --device CPU", None),
+    ],
+)
+def test_spellings(run, monkeypatch, line, expected):
+    def profiler(request, *_):
+        requests.append(request)
+        raise KeyboardInterrupt
+
+    requests = []
+    monkeypatch.setattr(command, "Profiler", profiler)
+    assert run(line)[0] == 130
+    (request,) = requests
+    assert request.input_size == [(8, 3, 32, 32) if expected else (32, 3, 16, 16)]
+    assert request.options.items() >= (expected or {}).items()
+
+
+def test_the_report_is_printed_even_if_it_cannot_be_saved(run, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    status, out, err = run("profiled_nets:small --input-size 8 --no-measure --inference --json r")
+    assert status == 1 and "predicted peak" in out and "r: No space left" in err
+
+
+@pytest.mark.parametrize(
     ("name", "kind", "side"),
     [
         ("preresnet18", "ResNet", 224),
@@ -84,6 +119,13 @@ def test_models_by_name(name, kind, side):
         ("os:getcwd", "returned a str"),
         ("profiled_nets:small --input-size 8,three", "positive sizes"),
         ("profiled_nets:small --input-size 8,4,16,16", "fails on 8x4x16x16"),
+        ("profiled_nets:small --input-size 8,0,16,16", "positive sizes"),
+        (f"profiled_nets:small --input-size {10**20},3,8,8", "input_size is too large"),
+        ("--input-size 8,3,16,16", "required: MODEL"),
+        ("profiled_nets:small --offload lots", "offload must be"),
+        ("profiled_nets:small --html r --json ./r", "one file"),
+        ("profiled_nets:small --html \x1b[2J/r.html", r"no folder \x1b[2J"),
+        ("profiled_nets:small --\x1b[2J", r"unrecognized arguments: --\x1b[2J"),
         ("profiled_nets:small --budget 1.5", "budget must be"),
         ("profiled_nets:small --budget lots", "budget must be"),
         ("profiled_nets:small --device tpu", "this machine has cpu"),
@@ -93,4 +135,4 @@ def test_models_by_name(name, kind, side):
 def test_a_mistake_gets_one_line(run, line, message):
     status, out, err = run(line)
     assert status in (1, 2) and not out
-    assert message in err and err.count("\n") == 1
+    assert message in err and err[:-1].isprintable()

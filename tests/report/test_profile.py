@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import memopt
-from memopt.report import meter, subject
+from memopt.report import meter, profiling, subject
+from memopt.report.request import Request, Settings
 
 IMAGES = (16, 3, 32, 32)
 
@@ -155,6 +156,38 @@ def test_weights_that_forward_changes_are_left_as_they_were(device):
     assert torch.equal(model.weight, before)
 
 
+@pytest.mark.parametrize("large", [False, True])
+def test_weights_that_a_later_step_changes_are_left_as_they_were(device, large, monkeypatch):
+    class Decaying(nn.Linear):
+        warm = False
+
+        def forward(self, x):
+            if self.warm if large else calls:
+                self.weight.data.mul_(0.5)
+            self.warm = True
+            return super().forward(x)
+
+    def announce(stage):
+        calls.append(stage)
+
+    if large:
+        monkeypatch.setattr(profiling, "_COPIED_WEIGHT_BYTES", 0)
+    model, calls = Decaying(8, 8, device=device), []
+    before = model.weight.detach().clone()
+    request = Request(model, (2, 8), None, None, Settings()._asdict())
+    profiling.Profiler(request, None, True, announce).report("model")
+    assert torch.equal(model.weight, before)
+
+
+def test_large_weights_that_are_only_read_are_not_copied(monkeypatch):
+    monkeypatch.setattr(profiling, "_COPIED_WEIGHT_BYTES", 0)
+    model = nn.Sequential(nn.Embedding(4, 8, max_norm=0.1), nn.Linear(8, 8, bias=False))
+    request = Request(model, None, torch.arange(4), None, Settings()._asdict())
+    profiling.Profiler(request, None, False).report("model")
+    twins = zip(model.parameters(), request.subject(fake=False).model.parameters())
+    assert [ours.data_ptr() == twin.data_ptr() for ours, twin in twins] == [False, True]
+
+
 def test_inputs_inside_a_dataclass_are_copied_and_resized():
     @dataclasses.dataclass(frozen=True)
     class Batch:
@@ -215,11 +248,12 @@ def test_only_eager_runs_out_of_memory(mlp, monkeypatch, real):
     assert report.notes == ("Eager ran out of memory, so its figures are predicted only.",)
 
 
-def test_the_host_is_not_asked_for_more_than_it_has(convnet, monkeypatch):
-    report = memopt.profile(convnet.cpu(), (1 << 32, 3, 32, 32))
+def test_the_host_is_not_asked_for_more_than_it_has(mlp, convnet, monkeypatch):
+    report = memopt.profile(mlp.cpu(), (1 << 36, 64))
     assert report.eager.allocated_bytes is None and report.memopt.allocated_bytes is None
     assert report.memopt.predicted_bytes > 0 and "out of memory" in report.notes[-1]
 
+    convnet = convnet[:3].cpu()
     eager = memopt.profile(convnet, IMAGES, measure=False).eager.predicted_bytes
     monkeypatch.setattr(meter, "room", lambda device: eager)
     report = memopt.profile(convnet, IMAGES, budget="min")
@@ -274,6 +308,13 @@ def test_a_model_that_reads_its_tensors(device, measure):
         assert report.eager.predicted_bytes == pytest.approx(report.eager.allocated_bytes, rel=0.05)
 
 
+@pytest.mark.parametrize("measure", [False, True])
+def test_a_batch_beyond_the_hosts_memory_is_not_filled(measure, monkeypatch):
+    monkeypatch.setattr(meter, "room", lambda device: 1 << 20)
+    with pytest.raises(ValueError, match="one forward must run, and there is no memory"):
+        memopt.profile(Wrapped(branch_on_data), (8192, 64), measure=measure)
+
+
 def test_the_models_own_checkpoint_is_named():
     model = Wrapped(
         lambda x: checkpoint(lambda y: y.sin().softmax(1).cos(), x, use_reentrant=False)
@@ -292,6 +333,7 @@ def test_a_budget_that_cannot_be_met_is_a_note(mlp):
     [
         ({"input_size": None}, ValueError, "Give input_size"),
         ({"input_size": (8, 63)}, ValueError, "fails on 8x63 float32"),
+        ({"input_size": (1 << 60, 64)}, ValueError, "input_size is too large"),
         ({"input_size": (0, 64)}, ValueError, "input_size must be"),
         ({"model": Wrapped(lambda x: {}["mask"])}, ValueError, "fails on .* KeyError"),
         ({"model": Wrapped(lambda x: x.images)}, ValueError, "fails on .*'Tensor' object has no"),

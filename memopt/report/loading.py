@@ -1,0 +1,74 @@
+"""Turn parsed JSON into a report's records, and say what is wrong if it holds anything else."""
+
+import functools
+import types
+import typing
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .trace import CATEGORIES, Trace
+
+if TYPE_CHECKING:
+    from .report import Report
+
+
+class _Setting(NamedTuple):
+    """The part of `Report.setting` that is shown."""
+
+    mode: str
+    inputs: str
+    device: str
+    sharing: str
+    autocast: str | None
+    budget: Any
+
+
+_fields = functools.cache(typing.get_type_hints)
+
+
+def read(kind: Any, value: Any, where: str) -> Any:
+    """`value` as the annotated `kind`: a record, a tuple, a dict, an optional or a plain value."""
+    if kind in (str, bool, int, float):
+        exact = type(value) is kind or (kind, type(value)) == (float, int)
+        _require(exact and (type(value) is not int or abs(value) < 2**63), where)
+        return value
+    if kind is Any:
+        return value
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else read(parts[0], value, where)
+    _require(isinstance(value, list if origin is tuple else dict), where)
+    if origin is tuple:
+        return tuple(read(parts[0], each, f"{where}[{n}]") for n, each in enumerate(value))
+    if origin is dict:
+        return {key: read(parts[1], each, f"{where}.{key}") for key, each in value.items()}
+    fields = _fields(kind)
+    if missing := [name for name in fields if name not in value]:
+        raise ValueError(f"{where} lacks {missing[0]!r}")
+    return kind(*(read(each, value[name], f"{where}.{name}") for name, each in fields.items()))
+
+
+def check(report: "Report") -> None:
+    """Raise ValueError unless all that the tables and the page look up is there."""
+    read(_Setting, report.setting, "report.setting")
+    for name, side in (("eager", report.eager), ("memopt", report.memopt)):
+        _check_trace(side.trace, range(len(report.modules)), f"report.{name}.trace")
+
+
+def _check_trace(trace: Trace, modules: range, where: str) -> None:
+    steps, tensors = len(trace.steps), range(len(trace.tensors))
+    _require(steps > 0, f"{where}.steps")
+    for n, step in enumerate(trace.steps):
+        known = step.module in modules and all(each in tensors for each in step.reads)
+        _require(known, f"{where}.steps[{n}]")
+    for n, tensor in enumerate(trace.tensors):
+        known = tensor.module in modules and tensor.category in CATEGORIES
+        _require(known and 0 <= tensor.start < steps >= tensor.stop >= 0, f"{where}.tensors[{n}]")
+    try:
+        trace.peak  # noqa: B018
+    except OverflowError:
+        raise ValueError(f"the sizes in {where} add up beyond 64 bits") from None
+
+
+def _require(sound: bool, where: str) -> None:
+    if not sound:
+        raise ValueError(f"{where} is of the wrong type, or out of range")
