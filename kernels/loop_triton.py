@@ -141,6 +141,8 @@ class _Writer:
             return loaded + (".to(tl.float32)" if dtype.is_floating_point else "")
         if value.op in ("literal", "scalar"):
             kind = "tl.float32" if isinstance(value.detail, float) else "tl.int64"
+            if repr(value.detail) == "-0.0":  # Triton makes every zero a positive one
+                return "tl.full([1, 1], 0x80000000, tl.uint32).to(tl.float32, bitcast=True)"
             written = value.op == "literal" and math.isfinite(value.detail)
             number = repr(value.detail) if written else self.scalar(value.detail)
             return f"tl.full([1, 1], {number}, {kind})"

@@ -25,3 +25,8 @@ class MemoptWarning(UserWarning):
 
 class Unsupported(Exception):
     """A graph that memopt cannot plan. It runs eagerly, with this as the reason."""
+
+
+def first_line(error: object) -> str:
+    """What another library's error says, short enough to quote."""
+    return str(error).strip().partition("\n")[0][:200]

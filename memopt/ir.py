@@ -179,6 +179,9 @@ class Program:
     parameters: frozenset[Storage]
     resident: frozenset[Storage]  # parameters and buffers, whose addresses seldom change
     eager_saves: frozenset[Storage]  # inputs and outputs that eager's backward would read too
+    # Inputs larger than all that the step writes: too dear to watch, so never recomputed from.
+    tables: frozenset[Storage] = frozenset()
+    inlined: frozenset[Storage] = frozenset()  # read by forward's arithmetic in backward's loops
 
     @functools.cached_property
     def boundary(self) -> int:
@@ -186,10 +189,13 @@ class Program:
         return sum(not op.backward for op in self.ops)
 
     @functools.cached_property
+    def mutated(self) -> frozenset[Storage]:
+        return frozenset(s.replaces for op in self.ops for s in op.writes if s.replaces)
+
+    @functools.cached_property
     def off_limits(self) -> frozenset[Storage]:
         """Inputs that may have changed by the time of backward, and are too large to copy."""
-        mutated = {s.replaces for op in self.ops for s in op.writes if s.replaces}
-        trusted = self.parameters | self.eager_saves
+        mutated, trusted = self.mutated, self.parameters | self.eager_saves
         storages = (view.storage for view in self.inputs)
         return frozenset(
             s for s in storages if s in mutated or (s not in trusted and s.nbytes > SNAPSHOT_BYTES)

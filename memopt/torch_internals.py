@@ -18,10 +18,11 @@ from torch import fx
 from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch
 
-from .errors import Unsupported
+from .errors import Unsupported, first_line
 
 # Where the code is not the user's.
-LIBRARIES = (*(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__)), "<")
+_MEMOPT = os.path.dirname(__file__) + os.sep
+LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _MEMOPT, "<")
 
 # Autograd
 
@@ -61,6 +62,18 @@ def gradient_watcher(tensor: Any) -> Callable[[], bool]:
     return lambda: (
         bool(hooks) or hasattr(node(), "hooked") or getattr(alive(), "retains_grad", False)
     )
+
+
+def hook_first(tensor: Any, hook: Callable[..., Any]) -> None:
+    """Like `register_hook`, but ahead of the hooks that the tensor has already."""
+    others = dict(tensor._backward_hooks or {})
+    tensor.register_hook(hook)
+    for key in others:  # autograd goes by the order of insertion, and ignores `move_to_end`
+        tensor._backward_hooks[key] = tensor._backward_hooks.pop(key)
+
+
+def has_gradient_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def node_number(node: Any) -> int:
@@ -212,6 +225,13 @@ def mutates(op: Any) -> bool:
     return op._schema.is_mutable
 
 
+def updates_statistics(op: Any, args: Sequence[Any], kwargs: Any) -> bool:
+    """Whether the call writes to running statistics, which such operators' schemas do not say."""
+    reads_only = any(part in op.__name__ for part in ("backward", "functional", "_no_"))
+    training = argument(op, args, kwargs, "training") is not False
+    return not reads_only and training and argument(op, args, kwargs, "running_mean") is not None
+
+
 def argument(op: Any, args: Sequence[Any], kwargs: Any, name: str) -> Any:
     """The value of a named argument in a call, or None if the operator has none of that name."""
     for position, formal in enumerate(op._schema.arguments):
@@ -257,6 +277,47 @@ def cublas_flags() -> tuple[Any, ...]:
     )
 
 
+# CUDA's allocator, and what must not happen while a stream is being captured
+
+_WAIT_FOR_THE_DEVICE = (
+    *("_cuda_synchronize", "_accelerator_synchronizeDevice"),
+    *("_cuda_emptyCache", "_accelerator_emptyCache"),
+)
+
+
+def release_pool(device: int, pool: Any) -> None:
+    """Undo one `allocating_from`. The last lets the allocator give the pool's memory back."""
+    torch._C._cuda_releasePool(device, pool)
+
+
+@contextlib.contextmanager
+def allocating_from(device: int, pool: Any) -> Iterator[None]:
+    """This thread allocates from a private pool, which keeps its memory until it is released."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device, pool)
+
+
+@contextlib.contextmanager
+def device_waits_postponed() -> Iterator[None]:
+    """Another thread's `synchronize` or `empty_cache` starts only once this block has ended."""
+    ended, owner = threading.Event(), threading.get_ident()
+
+    def later(function: Callable[..., Any], *args: Any) -> Any:
+        if threading.get_ident() != owner:
+            ended.wait()
+        return function(*args)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(ended.set)
+        for name in _WAIT_FOR_THE_DEVICE:
+            postponed = functools.partial(later, getattr(torch._C, name))
+            stack.enter_context(_replaced(torch._C, name, postponed))
+        yield
+
+
 profiling = torch.autograd._profiler_enabled
 
 
@@ -291,6 +352,10 @@ NEEDS_DATA = (
     fake_tensor.UnsupportedOperatorException,
     NotImplementedError,
 )
+
+
+is_fake = fake_tensor.is_fake
+outside_tracing = _python_dispatch._disable_current_modes
 
 
 @contextlib.contextmanager
@@ -376,6 +441,21 @@ def _upsampling_kept_whole() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _miopen_batch_norm_as_native() -> Iterator[None]:
+    """PyTorch does this for cuDNN's. As it is, it would hide its update of the statistics."""
+    op, key = torch.ops.aten.miopen_batch_norm.default, torch._C.DispatchKey.Autograd
+    before = dict(op.py_kernels)
+    op.py_kernels[key] = torch.ops.aten.native_batch_norm.default
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.clear()
+        op.py_kernels.update(before)
+        op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
 def _custom_functions_released() -> Iterator[None]:
     """Tracing makes a class for each call of a custom Function, which holds what it saved.
 
@@ -410,12 +490,19 @@ def export_joint(function: Callable[..., Any], examples: Sequence[Any]) -> Expor
         compile_lock,
         config.patch(backward_pass_autocast="off"),
         _upsampling_kept_whole(),
+        _miopen_batch_norm_as_native(),
         _custom_functions_released(),
         contextlib.ExitStack() as stack,
     ):
-        joint = aot_export_joint_with_descriptors(
-            stack, Wrapper(), tuple(examples), keep_inference_input_mutations=True
-        )
+        try:
+            joint = aot_export_joint_with_descriptors(
+                stack, Wrapper(), tuple(examples), keep_inference_input_mutations=True
+            )
+        except (RuntimeError, AssertionError) as error:
+            culprit = traceback.extract_tb(error.__traceback__)[-1].filename
+            if isinstance(error, torch.OutOfMemoryError) or culprit.startswith(_MEMOPT):
+                raise
+            raise Unsupported(f"PyTorch cannot trace its backward: {first_line(error)}") from error
     if any(info.mutates_metadata for info in joint._aot_state.fw_metadata.input_info):
         raise Unsupported("the graph changes an input's shape or strides in place")
     if joint._aot_state.fw_metadata.grad_enabled_mutation is not None:
@@ -435,7 +522,9 @@ def export_joint(function: Callable[..., Any], examples: Sequence[Any]) -> Expor
         elif isinstance(desc.output, kinds.InputMutationAOTOutput):
             update_tangents[desc.output.mutated_input.idx] = node  # type: ignore[attr-defined]
         else:
-            raise Unsupported("the graph returns views of one tensor in different dtypes")
+            raise Unsupported(
+                "the graph returns views of one tensor that tracing cannot tell apart"
+            )
 
     outputs, gradients, updates = {}, {}, {}
     end: Any = module.graph.output_node()
@@ -481,7 +570,7 @@ class Obstacle(NamedTuple):
 
 def _obstacle(message: str, stack: Sequence[Any] | None) -> Obstacle:
     lines = [(f.filename, f.lineno) for f in stack or () if not f.filename.startswith(LIBRARIES)]
-    return Obstacle(message.strip().partition("\n")[0][:200], lines[-1] if lines else None)
+    return Obstacle(first_line(message), lines[-1] if lines else None)
 
 
 def graph_break(graph: fx.GraphModule) -> Obstacle | None:
@@ -629,6 +718,28 @@ def _as_it_is(verdict: Verdict) -> Any:
 
 
 @contextlib.contextmanager
+def _tensor_hooks_break_graphs() -> Iterator[None]:
+    """A traced hook cannot be removed, and runs with the Python values that forward saw."""
+    from torch._dynamo import exc, variables
+
+    def refuse(tensor: Any, tx: Any, name: str, hook: Any) -> Any:
+        exc.unimplemented(gb_type=f"Tensor.{name}", context="", explanation="", hints=[])
+
+    with _replaced(variables.TensorVariable, "_method_register_hook", refuse):
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
 def _our_settings() -> Iterator[None]:
     from torch._dynamo import config, convert_frame, pgo
 
@@ -646,6 +757,7 @@ def _our_settings() -> Iterator[None]:
             optimize_ddp=False,  # a staged backward overlaps all-reduce already
             ignore_logging_functions=_IgnoredLogCalls(config.ignore_logging_functions),
         ),
+        _tensor_hooks_break_graphs(),
     ):
         # The shapes that we see must not turn another compiler's graphs dynamic.
         shapes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)

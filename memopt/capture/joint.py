@@ -1,29 +1,22 @@
 """Trace one of Dynamo's graphs, with its backward, down to ATen."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
-from .. import strides as layouts
 from .. import torch_internals as internals
 from ..errors import Unsupported
 from ..ir import Origin
+from .layouts import follow_eager_layouts
 from .marks import mark_gradients
 from .masks import simplify_masks
+from .results import Results, Source, run_eagerly
 
-_ENDS_CALL = "memopt_ends_call"
-
-
-class Source(NamedTuple):
-    """How to make one of the graph's results from an input, or from one of the joint's outputs."""
-
-    is_input: bool
-    position: int
-    view: tuple[tuple[int, ...], tuple[int, ...], int] | None = None  # shape, strides, offset
-    detached: bool = False
+_AS_STRIDED = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
 
 
 @dataclass(frozen=True)
@@ -38,6 +31,8 @@ class Joint:
     parameters: frozenset[int]
     buffers: frozenset[int]
     origins: Mapping[fx.Node, Origin]
+    offsets: Mapping[int, int]  # inputs that must start here in their storage
+    run_eagerly: Callable[..., list[torch.Tensor]]  # gives the outputs, under PyTorch's autograd
 
     @property
     def device(self) -> torch.device:
@@ -57,10 +52,6 @@ class _Tracer(fx.Interpreter):
         super().__init__(graph)
         self.extra_traceback = False
         self.unused: list[torch.Tensor] = []
-        self.results: list[Source | None] = []
-        self.apart: set[int] = set()
-        self.count = 0
-        self.ends_call = graph.meta.get(_ENDS_CALL, False)
 
     def run_node(self, node: fx.Node) -> Any:
         value = super().run_node(node)
@@ -69,77 +60,29 @@ class _Tracer(fx.Interpreter):
             self.unused += [v for v in internals.leaves(value) if isinstance(v, torch.Tensor)]
         return value
 
-    def outputs(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        self.unused, self.results = [], []
+    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        self.unused, versions = [], [internals.version(tensor) for tensor in inputs]
         with fx.traceback.preserve_node_meta():
             results = self.run(*inputs)
         if any(r is not None and not isinstance(r, torch.Tensor) for r in results):
             raise Unsupported("the graph returns something other than tensors")
-        distinct = {id(r): r for r in results if r is not None}.values()
-        roots = [id(internals.view_base(result)) for result in distinct]
-        known = {id(tensor): Source(True, index) for index, tensor in enumerate(inputs)}
-        given = set(known)
-        outputs: list[torch.Tensor] = []
-        self.apart = set()
         nodes: Any = self.graph.output_node().args[0]
-        for result, node in zip(results, nodes):
-            if result is None:
-                self.results.append(None)
-                continue
-            # Views of an input, or of what another result views too, are made by the caller,
-            # so that autograd knows them to be views.
-            base = internals.view_base(result)
-            aliased = id(base) in known or roots.count(id(base)) > 1
-            # But a view that the graph goes on to use is a feature: the caller may ask for its
-            # gradient, and would miss the part that went straight to the base.
-            used = self.ends_call and result.requires_grad and len(node.users) > 1
-            stays = (used and id(base) not in given) or _has_own_backward(result, base)
-            if stays and aliased and base is not result and id(result) not in known:
-                self.apart.add(len(outputs))
-                base = result
-            # A base with gaps, such as a detached slice, may come back in another layout.
-            gaps = id(base) not in given and not layouts.is_dense(base.shape, base.stride())
-            if id(result) in known or not aliased or gaps or base.dtype != result.dtype:
-                base = result
-            if id(base) not in known:
-                known[id(base)] = Source(False, len(outputs))
-                outputs.append(base)
-            source = known[id(base)]
-            if base is not result:
-                offset = int(result.storage_offset() - base.storage_offset())
-                geometry = (tuple(result.shape), result.stride(), offset)
-                source = source._replace(view=geometry, detached=not result.requires_grad)
-            self.results.append(source)
-        return outputs
-
-    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs = self.outputs(*inputs)
-        mark_gradients(outputs)
-        self.count = len(outputs)
-        for index in self.apart:
-            outputs[index] = internals.alias(outputs[index])
+        used = [r for r, node in zip(results, nodes) if r is not None and len(node.users) > 1]
+        written = [x for x, before in zip(inputs, versions) if internals.version(x) != before]
+        self.found = Results(inputs, results, used, written)
+        mark_gradients(self.found.outputs)
+        # For outputs that it takes for views, AOTAutograd would return their base instead.
+        outputs = [
+            internals.alias(each)
+            if each.requires_grad and internals.view_base(each) is not each
+            else each
+            for each in self.found.outputs
+        ]
         return (*outputs, *(value.detach() for value in self.unused))
 
 
-def _has_own_backward(view: torch.Tensor, base: torch.Tensor) -> bool:
-    """A custom Function, such as gradient reversal, is lost if the view is made anew."""
-    node: Any = view.grad_fn
-    while node is not None and node is not base.grad_fn:
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            return True
-        node = node.next_functions[0][0] if node.next_functions else None
-    return False
-
-
-def run_eagerly(graph: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The joint's outputs, computed by PyTorch under autograd."""
-    return _Tracer(graph).outputs(*inputs)
-
-
-def trace(
-    graph: fx.GraphModule, examples: Sequence[Any], paths: Mapping[int, str], ends_call: bool
-) -> Joint:
-    """`paths` names the model's modules by id. With `ends_call` the user gets the results."""
+def trace(graph: fx.GraphModule, examples: Sequence[Any], paths: Mapping[int, str]) -> Joint:
+    """`paths` names the model's modules by id."""
     for example in examples:
         if type(example) not in (torch.Tensor, torch.nn.Parameter):
             raise Unsupported(f"an input is a {type(example).__name__}, not a plain tensor")
@@ -149,12 +92,13 @@ def trace(
             raise Unsupported("an input is on the meta device, or lazily conjugated")
 
     simplify_masks(graph)
-    graph.meta[_ENDS_CALL] = ends_call  # a replay must find the same outputs
+    follow_eager_layouts(graph)
     tracer = _Tracer(graph)
     exported = internals.export_joint(tracer, examples)
     _tag_random_backward(exported.module.graph)
-    outputs = [exported.outputs[index] for index in range(tracer.count)]
-    tangents = {i: node for i, node in exported.tangents.items() if i < tracer.count}
+    sources, count = tuple(tracer.found.sources), len(tracer.found.outputs)
+    outputs = [exported.outputs[index] for index in range(count)]
+    tangents = {i: node for i, node in exported.tangents.items() if i < count}
     updates = {}
     for index, (value, tangent) in exported.updates.items():
         updates[index] = len(outputs)
@@ -168,12 +112,39 @@ def trace(
         tuple(outputs),
         tangents,
         exported.gradients,
-        tuple(tracer.results),
+        sources,
         updates,
         frozenset(i for i, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)),
         frozenset(i for i, node in enumerate(placeholders) if "_buffers_" in node.name),
         _origins(exported.module.graph, paths),
+        _fixed_offsets(exported, sources) if _names_an_offset(graph) else {},
+        functools.partial(run_eagerly, graph, tracer.found.picks),
     )
+
+
+def _names_an_offset(graph: fx.GraphModule) -> bool:
+    """Whether it gives `as_strided` an offset, which counts from the start of the storage."""
+    modules = (module for module in graph.modules() if isinstance(module, fx.GraphModule))
+    for node in (node for module in modules for node in module.graph.nodes):
+        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+        if name in _AS_STRIDED:
+            given = (*node.args[_AS_STRIDED[name] :], node.kwargs.get("storage_offset"))
+            if given[0] is not None:
+                return True
+    return False
+
+
+def _fixed_offsets(exported: internals.Exported, results: Sequence[Any]) -> dict[int, int]:
+    """Of the inputs that are returned as views, or that `as_strided` may reach into."""
+    nodes = (node for node in exported.module.graph.nodes if "as_strided" in str(node.target))
+    reached = {node.all_input_nodes[0].meta["val"].untyped_storage() for node in nodes}
+    viewed = {each.position for each in results if each and each.is_input and each.view}
+    values = (node.meta["val"] for node in exported.inputs)
+    return {
+        index: value.storage_offset()
+        for index, value in enumerate(values)
+        if index in viewed or value.untyped_storage() in reached
+    }
 
 
 def _tag_random_backward(graph: fx.Graph) -> None:

@@ -39,7 +39,7 @@ def mark_gradients(outputs: Sequence[torch.Tensor]) -> None:
     pending: list[Any] = []
     for index, output in enumerate(outputs):
         if output.grad_fn is not None:
-            output.register_hook(functools.partial(_mark_arrival, index))
+            internals.hook_first(output, functools.partial(_mark_arrival, index))
             pending.append(output.grad_fn)
     if len(pending) < 2:  # one output is the cause of every gradient
         return

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..errors import MemoptWarning
 from ..plan.plan import Plan
+from ..terminal import printable
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,10 @@ class Ledger:
             self.eager_calls[reason] += 1
         self.warn_eager(reason, where)
 
-    def warn_eager(self, reason: str, where: tuple[str, int]) -> None:
-        self.warn_once(reason, f"memopt runs this eagerly, without its savings: {reason}", where)
+    def warn_eager(self, reason: str, where: tuple[str, int], traceback: str = "") -> None:
+        message = f"memopt runs this eagerly, without its savings: {printable(reason)}"
+        details = map(printable, traceback.splitlines())
+        self.warn_once(reason, "\n".join([message, *details]), where)
 
     def warn_once(self, key: str, message: str, where: tuple[str, int]) -> None:
         with self._lock:

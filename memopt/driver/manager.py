@@ -151,6 +151,8 @@ class Manager:
         reason = reason or segment.reason_in(inputs)
         graph = None if reason else self.planned(segment)
         if graph is None:
+            if segment.fault:
+                self.ledger.warn_eager(str(segment.obstacle), segment.where, segment.fault)
             call.eager[reason or str(segment.obstacle)] = segment.where
             if call.rehearsal and segment.whole:
                 raise Planned

@@ -46,6 +46,8 @@ class PlannedGraph:
         self.segment, self.program, self.options = segment, program, options
         self.ran_eagerly = ran_eagerly
         self.budget = Budget.parse(options.budget)
+        if program.device.type == "cuda" and torch.cuda.get_allocator_backend() == "pluggable":
+            measure = False  # such an allocator keeps no statistics
         self.costs = Costs(program.device, options.uses_triton(program.device), measure)
         self.policy = Policy(options.sharing, share_keys, saved_outside=not segment.whole)
         self.topology = Topology(program)
@@ -66,7 +68,7 @@ class PlannedGraph:
 
     @functools.cached_property
     def replay(self) -> Replay:
-        return Replay(self.segment.graph, self.program, self.segment.autocast)
+        return Replay(self.segment.joint.run_eagerly, self.program, self.segment.autocast)
 
     @property
     def eager(self) -> Footprint:
@@ -166,8 +168,7 @@ class PlannedGraph:
                     iter([problem]), Policy("none", {}), forward.plan.eager_peak_bytes
                 )
                 plan = planner.within(forward.plan.peak_bytes) or planner.smallest()
-                views = [each.holds for each in saved.values()]
-                self._rereaders[forward, pattern] = Executable(plan, pattern, views)
+                self._rereaders[forward, pattern] = Executable(plan, pattern, forward)
             return self._rereaders[forward, pattern]
 
     def saw(self, pattern: Pattern) -> None:

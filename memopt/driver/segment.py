@@ -1,14 +1,16 @@
 """One of Dynamo's graphs. A model without graph breaks has one for each shape and mode."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from ..capture.joint import Joint, trace
-from ..errors import Unsupported
+from ..errors import Unsupported, first_line
 from ..ir import Program
 from ..rewrite import rewrite
 from ..rewrite.lower import lower
@@ -33,26 +35,29 @@ class Segment:
             k: torch.get_autocast_dtype(k) for k in _DEVICE_TYPES if torch.is_autocast_enabled(k)
         }
         self.obstacle: str | None = None  # why it runs eagerly
+        self.fault = ""  # the traceback, if that is an error in memopt
+        with self._falling_back():
+            self.joint: Joint = trace(graph, examples, paths)
+
+    @contextlib.contextmanager
+    def _falling_back(self) -> Iterator[None]:
         try:
-            self.joint: Joint = trace(graph, examples, paths, whole)
+            yield
         except Unsupported as error:
             self.obstacle = str(error)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, MemoryError):
             raise
-        except (RuntimeError, NotImplementedError, AssertionError) as error:
-            self.obstacle = (
-                f"PyTorch cannot trace its backward: {str(error).strip().splitlines()[0][:200]}"
-            )
+        except Exception as error:
+            self.obstacle = f"a fault in memopt: {type(error).__name__}: {first_line(error)}"
+            self.fault = traceback.format_exc()
 
     @functools.cached_property
     def program(self) -> Program | None:
         if self.obstacle is None:
-            try:
+            with self._falling_back():
                 if self.joint.device.type not in _DEVICE_TYPES:
                     raise Unsupported(f"memopt does not plan for {self.joint.device.type} devices")
                 return rewrite(self.joint)
-            except Unsupported as error:
-                self.obstacle = str(error)
         return None
 
     @functools.cached_property
@@ -80,6 +85,9 @@ class Segment:
             addresses = [x.untyped_storage().data_ptr() for x in inputs]
             if any(addresses[i] and addresses.count(addresses[i]) > 1 for i in self._written):
                 return "the graph writes to an input that shares its memory with another"
+        offsets = {} if self.obstacle else self.joint.offsets
+        if any(inputs[index].storage_offset() != offset for index, offset in offsets.items()):
+            return "as_strided is given an offset, and this input starts elsewhere in its storage"
         return None
 
     def results(

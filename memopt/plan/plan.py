@@ -7,6 +7,7 @@ import numpy as np
 
 from ..ir import Buffer, Form, Schedule, Storage
 from ..sizes import format_bytes
+from ..terminal import printable
 from .problem import Problem
 
 
@@ -50,7 +51,7 @@ class Plan:
         """The step with the most memory in use."""
         op = self.schedule.steps[int(self.live_bytes.argmax())].op
         where = f"module '{op.origin.path}' ({op.origin.kind})" if op.origin.kind else "the model"
-        return f"{op.name} in {where}"
+        return printable(f"{op.name} in {where}")
 
     def __repr__(self) -> str:
         steps = self.schedule.steps
@@ -77,4 +78,4 @@ class Plan:
             lines.append(
                 f"{now:5} {live:>11}  {step.op.origin.path:28} {step.op.name}: {', '.join(notes)}"
             )
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))

@@ -16,7 +16,7 @@ class Recipes:
     """For each result of forward, an op that makes it again, if that is safe."""
 
     def __init__(self, program: Program) -> None:
-        self.off_limits = program.off_limits
+        self.off_limits = program.off_limits | program.tables
         self.writers = {s: op for op in program.ops[: program.boundary] for s in op.writes}
         self.found: dict[Storage, Op | None] = {}
 

@@ -16,9 +16,10 @@ from ..rewrite.rules import convolution, matmul, stem
 from .plan import Plan
 
 _SHORTEST = 3
+_PRODUCTS = (torch.mm, torch.addmm, torch.bmm, torch.baddbmm, matmul.product_in_parts)
 # Calls that are known to queue work and nothing else: no waiting, no host state, no chance.
 _CALLS = (
-    *(torch.mm, torch.addmm, torch.bmm, torch.baddbmm, torch.cat, matmul.product_in_parts),
+    *(*_PRODUCTS, torch.cat),
     *(convolution.cudnn_convolve, convolution.convolve),
     *(convolution.data_gradient, convolution.weight_gradient),
     *(stem.fold, stem.unfold, builder.copy_into, count_up),
@@ -70,6 +71,9 @@ def _is_replayable(step: Step, plan: Plan, housed: set[Tensor]) -> bool:
         known = costs.runs_in_triton(op) or costs.device.type == "cpu"
     else:
         known = op.body in _CALLS or (op.name.startswith(_FAMILIES) and not op.once)
+        if op.body in _PRODUCTS and costs.device.type == "cuda":
+            # Only the native allocator has pools, in which to keep cuBLAS's workspace safe.
+            known = torch.cuda.get_allocator_backend() == "native"
     inputs = [storage for storage in op.reads if storage not in step.reads]
     inputs += [storage.replaces for storage in op.writes if storage.replaces]
     own = step.workspace + sum(t.storage.nbytes for t in step.writes.values() if t not in housed)

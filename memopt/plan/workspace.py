@@ -6,7 +6,7 @@ samples only. Where nothing may be run, it is estimated from the operands.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -103,12 +103,24 @@ def _zeros(view: View) -> torch.Tensor:
     return flat.as_strided(view.shape, view.strides)
 
 
-def _on_cuda(op: Op, device: torch.device) -> int:
-    def requested() -> int:
-        # A running total, so the peak that the user may be watching is not reset.
-        stats = torch.cuda.memory_stats_as_nested_dict(device)
-        return stats["requested_bytes"]["all"]["allocated"]
+def _bytes_taken(call: Callable[[], Any], device: torch.device) -> int:
+    """The peak that the user may be watching stays as it was."""
+    if torch.cuda.get_allocator_backend() == "native":
+        stats = functools.partial(torch.cuda.memory_stats_as_nested_dict, device)
+        before = stats()["requested_bytes"]["all"]["allocated"]
+        call()
+        return stats()["requested_bytes"]["all"]["allocated"] - before
+    # cudaMallocAsync keeps no running total, and its peak can be put back only by reaching it.
+    before, watched = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    call()
+    taken = torch.cuda.max_memory_allocated(device) - before
+    with contextlib.suppress(torch.OutOfMemoryError):
+        torch.empty(max(0, watched - before), dtype=torch.uint8, device=device)
+    return taken
 
+
+def _on_cuda(op: Op, device: torch.device) -> int:
     with torch.random.fork_rng([device]), torch.no_grad(), internals.without_autocast():
         args, kwargs = materialize((op.args, dict(op.kwargs)), _zeros)
         if "scaled_dot_product" in op.name and "backward" in op.name:
@@ -117,9 +129,7 @@ def _on_cuda(op: Op, device: torch.device) -> int:
         if op.form is Form.FILLS:
             kwargs["out"] = materialize(op.results[0], _zeros)
         op.body(*args, **kwargs)  # the first call may try out algorithms
-        before = requested()
-        op.body(*args, **kwargs)
-        taken = requested() - before
+        taken = _bytes_taken(lambda: op.body(*args, **kwargs), device)
     results = sum(v.nbytes for v in views_in(op.results)) if op.form is Form.ALLOCATES else 0
     return max(0, taken - results)
 

@@ -51,7 +51,6 @@ class _Fusion:
         self.last_read = {s: at for at, op in enumerate(program.ops) for s in op.reads}
         self.last_read |= {view.storage: len(program.ops) for view in program.outputs}
         self.calls = [at for at, op in enumerate(program.ops) if op.form not in _NO_OBSTACLE]
-        self.mutated = {s.replaces for op in program.ops for s in op.writes if s.replaces}
 
     def ops(self) -> tuple[Op, ...]:
         groups = []
@@ -116,7 +115,7 @@ class _Fusion:
 
     def can_sink(self, first: _Group, second: _Group, now: int) -> bool:
         op = first.op
-        if op.effect or self.mutated.intersection(op.reads):
+        if op.effect or self.program.mutated.intersection(op.reads):
             return False
         after = (g.current() for storage in op.writes for g in self.readers[storage])
         if any(first.position < g.position < second.position for g in after):

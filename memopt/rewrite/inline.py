@@ -16,23 +16,26 @@ def inline(program: Program) -> Program:
     fixed = {s for op in program.ops if op.form is not Form.LOOP for s in op.reads}
     fixed |= {view.storage for view in program.outputs}
     read = fixed | {s for op in program.ops for s in op.reads}
-    mutated = {s.replaces for op in program.ops for s in op.writes if s.replaces}
+    unsafe, inlined = program.off_limits | program.tables, set[Storage]()
 
     producers: dict[Storage, Op] = {}
     ops = []
     for op in program.ops:
         if op.form is Form.LOOP:
-            forbidden = program.off_limits if op.backward else mutated
+            forbidden = unsafe if op.backward else program.mutated
             nest, own = op.body, op.writes
             for storage in op.reads:
                 if storage in producers:
                     choice = _Choice(producers[storage].body, nest, storage, fixed, read, forbidden)
-                    nest = choice.inlined() or nest
+                    if merged := choice.inlined():
+                        nest = merged
+                        if op.backward and not producers[storage].backward:
+                            inlined |= choice.best_leaves(storage)
             op = op if nest is op.body else nests.as_op(op, nest)
             producers.update(dict.fromkeys(own, op))
             read.update(op.reads)
         ops.append(op)
-    return dataclasses.replace(program, ops=tuple(ops))
+    return dataclasses.replace(program, ops=tuple(ops), inlined=frozenset(inlined))
 
 
 class _Choice:

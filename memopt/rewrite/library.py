@@ -1,5 +1,6 @@
 """Any operator that no rule rewrites runs as ATen runs it, on the layouts it was traced with."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -102,6 +103,13 @@ def _flops(op: Any, node: fx.Node) -> int:
     if formula is None:
         return 0
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    if op.__name__.startswith(_ATTENTION):  # torch 2.11's formula refuses grouped queries
+        query, key, value = (
+            internals.argument(op, args, kwargs, name) for name in ("query", "key", "value")
+        )
+        scores = math.prod(query.shape[:-1]) * key.shape[-2]
+        like_keys, like_values = (3, 2) if "backward" in op.__name__ else (1, 1)  # products
+        return 2 * scores * (like_keys * key.shape[-1] + like_values * value.shape[-1])
     return int(formula(*args, **kwargs, out_val=node.meta["val"]))
 
 
@@ -109,6 +117,8 @@ def call(b: Builder, node: fx.Node, args: Any, kwargs: Any, body: Any = None) ->
     op: Any = node.target
     if not isinstance(op, internals.Operator) or internals.mutates(op):
         raise Unsupported(f"the graph calls {op}, which is not a functional operator")
+    if internals.updates_statistics(op, args, kwargs):
+        raise Unsupported(f"the graph calls {op}, which updates statistics without saying so")
     random, changed = is_random(op, args, kwargs), []
 
     # cuDNN's attention expects in backward the layouts that its forward saw.
@@ -148,7 +158,8 @@ def call(b: Builder, node: fx.Node, args: Any, kwargs: Any, body: Any = None) ->
         "flops": _flops(op, node),
         "once": random or foreign,
     }
-    fields["effect"] = random or op.namespace.startswith("_c10d") or value is None
+    collective = op.namespace.startswith("_c10d")
+    fields["effect"] = random or collective or (foreign and not b.backward) or value is None
     if op in _FILLING and results[0].numel:
         b.emit(Form.FILLS, _FILLING[op], args, results, **fields)
     else:
@@ -165,13 +176,18 @@ def _first_of(op: Any) -> Callable[..., torch.Tensor]:
     return lambda *args, **kwargs: op(*args, **kwargs)[0]
 
 
+def written_as(node: fx.Node) -> str:
+    """The name of the function or method that the model called; empty if that is not known."""
+    source = (node.meta.get("source_fn_stack") or [(None, "")])[-1][1]
+    return getattr(source, "__name__", str(source))
+
+
 def _in_place(node: fx.Node, args: Any, results: Any) -> Any:
     """What eager may have done in place. Only the estimate of eager's memory relies on this."""
     op: Any = node.target
     name = op.overloadpacket.__name__
     if name not in _IN_PLACE_ACTIVATIONS:
-        source = (node.meta.get("source_fn_stack") or [(None, f"{name}_")])[-1][1]
-        written = getattr(source, "__name__", str(source))
+        written = written_as(node) or f"{name}_"
         in_place = written.endswith("_") or written == f"i{name}" or written == "itruediv"
         if torch.Tag.pointwise not in op.tags or "backward" in name or not in_place:
             return ()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .prune import flows
 from .rules import RULES
 
 aten = torch.ops.aten
+_SMALLEST_TABLE = 64 << 20
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 _REINTERPRETATIONS = (
     aten.view.dtype,
@@ -89,9 +90,7 @@ class _Lowering:
         for node in self.forward:
             self.lower(node)
         b.name, b.checkpointed = "output", 0
-        outputs = [
-            self.own(self.values[node], node.meta["val"], share=True) for node in joint.outputs
-        ]
+        outputs = self.outputs()
         self.mutate(inputs)
 
         b.backward, b.name = True, "tangent"
@@ -110,6 +109,7 @@ class _Lowering:
         saves |= {
             v.storage for n, v in zip(joint.outputs, outputs) if _root(n) in self.read_in_backward
         }
+        written = sum(storage.nbytes for op in b.ops for storage in op.writes)
         return Program(
             b.device,
             tuple(inputs),
@@ -121,6 +121,9 @@ class _Lowering:
             frozenset(inputs[index].storage for index in joint.parameters),
             frozenset(inputs[index].storage for index in joint.parameters | joint.buffers),
             frozenset(saves),
+            frozenset(
+                v.storage for v in inputs if v.storage.nbytes > max(written, _SMALLEST_TABLE)
+            ),
         )
 
     def placeholder(self, node: fx.Node, strides: tuple[int, ...] | None = None) -> View:
@@ -165,6 +168,26 @@ class _Lowering:
             writes = tuple(new.storage for _, new in counters)
             olds = [old for old, _ in counters]
             b.emit(Form.ALLOCATES, count_up, olds, (), writes=writes, once=True, effect=True)
+
+    def outputs(self) -> list[View]:
+        """Those that share memory in eager are views of one tensor, in eager's layout."""
+        sharers = Counter(map(_root, (*self.joint.outputs, *self.joint.inputs)))
+        homes: dict[fx.Node, View] = {}
+        outputs = []
+        for node in self.joint.outputs:
+            root, traced = _root(node), node.meta["val"]
+            if sharers[root] == 1 or not self.rewrite:
+                outputs.append(self.own(self.values[node], traced, share=True))
+                continue
+            whole = root.meta["val"]
+            if root not in homes:
+                homes[root] = self.own(self.values[root], whole, share=True)
+            moved = not layouts.same_layout(whole.shape, homes[root].strides, whole.stride())
+            if moved or traced.dtype != whole.dtype or traced.is_conj() or traced.is_neg():
+                raise Unsupported("the graph returns a tensor that reinterprets another's memory")
+            shift = traced.storage_offset() - whole.storage_offset()
+            outputs.append(views.restride(homes[root], traced.shape, traced.stride(), shift))
+        return outputs
 
     def own(self, view: View, traced: torch.Tensor, share: bool = False) -> View:
         """A tensor for the caller to keep: in eager's layout, and in memory of its own."""

@@ -33,7 +33,7 @@ def _copy_aside(
 
 
 def start_offload(source: torch.Tensor) -> torch.Tensor:
-    host = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+    host = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
     _copy_aside(host, host, source, source.device)
     return host
 

@@ -10,31 +10,20 @@ queued behind its last user.
 """
 
 import contextlib
-import ctypes
-import os
 import threading
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from .. import torch_internals as internals
+from .cuda_driver import new_stream
 
 _SMALL = 16 << 20  # an arena this small does no harm among ordinary blocks
-_NON_BLOCKING = 1
 
 
 class _Shelf:
     def __init__(self, device: torch.device) -> None:
-        # Straight from the driver: others draw on PyTorch's pool of streams too.
-        driver, handle = (
-            ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1"),
-            ctypes.c_void_p(),
-        )
-        with torch.cuda.device(device):
-            torch.cuda.current_stream().synchronize()  # makes the device's context current
-            if status := driver.cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
-                raise RuntimeError(f"CUDA could not create a stream (driver error {status})")
-        self.stream = torch.cuda.ExternalStream(handle.value or 0, device)
+        self.stream = new_stream(device)
         self.largest, self.usable = 0, True
         self.frees = -1  # how often memory had been given back to the device, when last leased
 

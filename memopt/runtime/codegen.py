@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import torch_internals as internals
-from ..ir import Form, Storage, View
+from ..ir import Storage, View
 from ..kernels import launch
 from ..plan.plan import Plan
 from ..plan.stretches import stretches
@@ -46,31 +46,15 @@ class Writer(StepWriter):
             if storage.device == self.device and storage.nbytes:
                 self.snapshots[storage] = self.arena_bytes
                 self.arena_bytes += plan.problem.size(storage)
-        self.copied = {v.storage for v in given[len(schedule.program.inputs) :]} | set(
-            self.snapshots
-        )
         self.in_backward = False
         saved_inside = any(t.start < schedule.boundary < t.stop for t in self.offsets)
         self.keeps_arena = saved_inside or bool(self.snapshots)
-
-    def check_versions(self, now: int) -> None:
-        later = {s for step in self.plan.schedule.steps[now + 1 :] for s in step.op.reads}
-        inputs = {view.storage for view in self.plan.schedule.program.inputs}
-        self.lines.append(f"check({self.constant(frozenset(later - (self.copied & inputs)))})")
-        if not any(
-            step.op.form is Form.DELIVERS and step.op.writes
-            for step in self.plan.schedule.steps[now + 1 :]
-        ):
-            self.lines.append("del check")  # it holds on to the outputs
 
     def steps(self, start: int, stop: int) -> None:
         while start < stop:
             stretch = self.stretches.get(start)
             if stretch is None:
                 self.step(start)
-                op = self.plan.schedule.steps[start].op
-                if op.form is Form.DELIVERS and op.writes:  # hooks run while we wait
-                    self.check_versions(start)
                 start += 1
                 continue
             outer, self.lines, self.dtypes = (self.lines, self.dtypes), [], set()
@@ -149,10 +133,9 @@ class Writer(StepWriter):
     def backward(self) -> str:
         schedule = self.plan.schedule
         self.lines, self.in_backward, self.moved_inputs = self.resume, True, self.snapshots
-        self.check_versions(schedule.boundary)
         self.steps(schedule.boundary + 1, len(schedule.steps))
         self.lines += ["return", "yield"]
-        return self.function("backward(given, saved, arena, tangents, check)", self.opening())
+        return self.function("backward(given, saved, arena, tangents)", self.opening())
 
 
 class Code(NamedTuple):
@@ -172,7 +155,7 @@ def generate(plan: Plan, given: Sequence[View]) -> Code:
         for now in each
         for s in plan.schedule.steps[now].op.reads
     }
-    touched |= {s.replaces for step in plan.schedule.steps for s in step.op.writes if s.replaces}
+    touched |= plan.schedule.program.mutated
     resident = [i for i, view in enumerate(given) if view.storage in touched]
     graphs = Graphs(costs.device, resident, plan.pool_bytes)
     names = writer.names | {"graphs": weakref.proxy(graphs)}

@@ -14,9 +14,10 @@ import torch
 
 from .. import torch_internals as internals
 from ..collector import collector_paused
-from ..errors import MemoptWarning
+from ..errors import MemoptWarning, first_line
 from ..plan.workspace import start_cublas
 from . import arena
+from .cuda_driver import CudaGraph
 
 _MOST_CAPTURES = 6  # after that the addresses evidently keep changing
 _MOST_SIGHTINGS = 64
@@ -57,25 +58,33 @@ class Graphs:
         return replays or None
 
     def _capture(self, given: Sequence[torch.Tensor], memory: torch.Tensor, stream: int) -> Replays:
+        work = [functools.partial(stretch, given, memory) for stretch in self.stretches]
         try:
-            # Freeing another graph meanwhile would spoil the capture.
-            with collector_paused(), arena.private_stream(self.device), torch.inference_mode(False):
-                start_cublas(self.device)  # or its workspace would be made in the pool
-                torch.cuda.current_stream().synchronize()
+            with (
+                collector_paused(),  # a finalizer's work on this stream would be captured too
+                arena.private_stream(self.device),
+                internals.device_waits_postponed(),
+            ):
+                if torch.cuda.get_allocator_backend() != "native":  # graphs then own their memory
+                    return [CudaGraph(stretch, stream) for stretch in work]
                 pool = _pools.get((self.device, stream)) or _Pool(self.device)
-                work = [functools.partial(stretch, given, memory) for stretch in self.stretches]
-                with torch.no_grad(), internals.without_autocast(), internals.without_autograd():
-                    replays = pool.record(work, self.pool_bytes)
+                replays = pool.record(work, self.pool_bytes, stream)
                 _pools[self.device, stream] = self.pools[stream] = pool
                 return replays
         except RuntimeError as error:
-            _pools.pop((self.device, stream), None)
-            cause = str(error).strip().partition("\n")[0]
-            message = (
-                f"memopt could not capture CUDA graphs, and launches each kernel itself: {cause}"
-            )
-            warnings.warn(message, MemoptWarning, stacklevel=1)
+            message = "memopt could not capture CUDA graphs, and launches each kernel itself"
+            warnings.warn(f"{message}: {first_line(error)}", MemoptWarning, stacklevel=1)
             return ()
+
+
+@functools.cache
+def _lasting_pool(device: torch.device) -> Any:
+    """For cuBLAS's workspaces, whose addresses are built into graphs.
+
+    Anyone may tell PyTorch to free those. The memory then returns to this pool, which is never
+    released and serves nothing else.
+    """
+    return torch.cuda.graph_pool_handle()
 
 
 class _Pool:
@@ -88,25 +97,21 @@ class _Pool:
     def __init__(self, device: torch.device) -> None:
         self.device, self.handle = device, torch.cuda.graph_pool_handle()
         self.occupant: torch.Tensor | None = None
-        self.anchor: Replays = ()  # a pool is closed when its last graph dies
 
-    def record(self, stretches: Sequence[Callable[[], None]], nbytes: int) -> Replays:
+    def record(self, stretches: Sequence[Callable[[], None]], nbytes: int, stream: int) -> Replays:
+        index = self.device.index
+        with internals.allocating_from(index, _lasting_pool(self.device)):
+            start_cublas(self.device)
+        torch.cuda.current_stream().synchronize()
         nbytes = max(nbytes, 0 if self.occupant is None else len(self.occupant))
-        self.occupant, replays = None, list[Callable[[], None]]()
-        for stretch in stretches:
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(self.handle, capture_error_mode="relaxed")
+        with internals.allocating_from(index, self.handle):
+            weakref.finalize(self, internals.release_pool, index, self.handle).atexit = False
+            self.occupant = None
+            self._block(nbytes)  # for the temporaries to carve up
             try:
-                if not replays:
-                    self._block(nbytes)  # for the temporaries to carve up
-                stretch()
-                if stretch is stretches[-1]:
-                    self.occupant = self._block(nbytes)
+                return [CudaGraph(stretch, stream) for stretch in stretches]
             finally:
-                graph.capture_end()
-            replays.append(graph.replay)
-        self.anchor = replays[-1:]
-        return replays
+                self.occupant = self._block(nbytes)
 
     def _block(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.device)

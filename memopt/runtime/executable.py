@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from .. import torch_internals as internals
-from ..ir import Form, Pattern, View
+from ..ir import Pattern
 from ..plan.plan import Plan
 from ..plan.verify import verify
 from ..streams import on_device
 from . import codegen
+from .watch import Reads, Watcher, reads_by_delivery
 
 
 @contextlib.contextmanager
@@ -22,23 +23,41 @@ def plain_execution(device: torch.device) -> Iterator[None]:
 
 
 class Executable:
-    def __init__(self, plan: Plan, pattern: Pattern, saved: Sequence[View] = ()) -> None:
-        """`saved` describes what a backward by itself is given after the inputs."""
+    def __init__(self, plan: Plan, pattern: Pattern, forward: "Executable | None" = None) -> None:
+        """A backward by itself is given, after the inputs, what its `forward` saved."""
         verify(plan)
         program = plan.problem.program
         self.plan, self.pattern, self.device = plan, pattern, program.device
-        self.delivers = frozenset(op.body for op in program.ops if op.form is Form.DELIVERS)
+        saved = [each.holds for each in forward.code.saved.values()] if forward else []
+        outputs = (forward.plan if forward else plan).problem.program.outputs
+        self.deliveries = reads_by_delivery(plan, outputs)
+        self.reads = Reads.union([Reads(frozenset(), frozenset()), *self.deliveries.values()])
         self.code = codegen.generate(plan, [*program.inputs, *saved])
-        positions = {view.storage: index for index, view in enumerate(program.inputs)}
+        self.positions = positions = {
+            view.storage: index for index, view in enumerate(program.inputs)
+        }
         self.snapshots = [positions[s] for s in plan.snapshots if s not in self.code.saved]
-        self.mutated = [
-            positions[s.replaces] for op in program.ops for s in op.writes if s.replaces
+        self.mutated = [positions[storage] for storage in program.mutated]
+        self.saved_outputs = [
+            (index, view)
+            for index, view in enumerate(program.outputs)
+            if view.storage in self.code.saved
         ]
+        self.views_of_inputs = [
+            (index, positions[view.storage], view)
+            for index, view in enumerate(program.outputs)
+            if view.storage in positions
+        ]
+        self.watcher = Watcher(plan, [*(view for _, view in self.saved_outputs), *program.inputs])
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any], Any]:
         """The outputs, what is saved outside the arena, and the arena if more is saved there."""
         with plain_execution(self.device):
             result = self.code.forward(inputs)
+        for index, position, view in self.views_of_inputs:  # made here, to share their versions
+            given = inputs[position].detach()
+            offset = given.storage_offset() + view.offset
+            result[0][index] = given.as_strided(view.shape, view.strides, offset)
         written = [inputs[index] for index in self.mutated]
         torch.autograd.graph.increment_version([t for t in written if not t.is_inference()])
         return result

@@ -1,15 +1,13 @@
 """Gradients that no plan gives, such as differentiable ones, from running forward again eagerly."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import torch_internals as internals
-from ..capture.joint import run_eagerly
 from ..ir import SNAPSHOT_BYTES, Program
 from ..rewrite.prune import flows
 
@@ -30,16 +28,16 @@ class Recording(NamedTuple):
 
 class Replay:
     def __init__(
-        self, graph: fx.GraphModule, program: Program, autocast: Mapping[str, torch.dtype]
+        self, forward: Callable[..., Any], program: Program, autocast: Mapping[str, torch.dtype]
     ) -> None:
-        self.graph, self.program, self.autocast = graph, program, autocast
+        self.forward, self.program, self.autocast = forward, program, autocast
         self.device = program.device
         self.random = any(
             op.effect and op.once and not any(s.replaces for s in op.writes)
             for op in program.ops[: program.boundary]
         )
         positions = {view.storage: index for index, view in enumerate(program.inputs)}
-        mutated = {s.replaces for op in program.ops for s in op.writes if s.replaces}
+        mutated = program.mutated
         # Running means feed only their own updates, so their old values need not be kept.
         useful = {view.storage for view in program.outputs}
         for op in reversed(program.ops):
@@ -83,7 +81,7 @@ class Replay:
                     torch.autocast(kind, self.autocast.get(kind), kind in self.autocast)
                 )
             stack.enter_context(sdpa_kernel(recording.attention))
-            return inputs, run_eagerly(self.graph, inputs)
+            return inputs, self.forward(*inputs)
 
     def gradients(
         self, recording: Recording, tangents: Mapping[int, torch.Tensor]

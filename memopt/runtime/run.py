@@ -5,6 +5,7 @@ was planned with: it overwrites and frees what forward saved. Any other (a retai
 two independent heads, a partial backward) has a plan of its own that only reads it.
 """
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,11 +14,12 @@ from typing import Any, Protocol
 import torch
 
 from .. import torch_internals as internals
-from ..ir import Pattern, Program, Storage
+from ..ir import Pattern, Program
 from ..strides import extent
 from .executable import Executable, plain_execution
 from .replay import Recording, Replay
 from .stages import Topology
+from .watch import Reads, Watch
 
 
 class Graph(Protocol):
@@ -42,16 +44,18 @@ class _Pass:
     def __init__(
         self,
         steps: Iterator[Any],
-        owed: frozenset[int],
+        executable: Executable,
         tangents: dict[int, Any],
         awaited: frozenset[int],
+        watch: Watch | None,
     ) -> None:
-        self.steps, self.owed, self.tangents, self.awaited = (
-            steps,
-            set(owed),
-            tangents,
-            set(awaited),
-        )
+        """With a `watch`, each stage checks what it reads."""
+        self.steps, self.tangents, self.awaited, self.watch = steps, tangents, set(awaited), watch
+        self.owed = dict(executable.deliveries)  # in their order
+
+    def reads_for(self, receivers: set[int]) -> Reads:
+        count = max(at for at, receiver in enumerate(self.owed, 1) if receiver in receivers)
+        return Reads.union(itertools.islice(self.owed.values(), count))
 
 
 class Run:
@@ -76,32 +80,21 @@ class Run:
         self.recording: Recording | None = graph.replay.record(inputs)
         self.given = list(inputs)
         self.outputs, self.outside, self.arena = executable.forward(inputs)
-        if executable.snapshots:
-            with plain_execution(executable.device):
-                for index, copy in zip(
-                    executable.snapshots, _copies([inputs[i] for i in executable.snapshots])
-                ):
-                    self.given[index] = copy
-        program, copied = graph.program, set(executable.snapshots)
-        watched = [
-            (v.storage, t)
-            for i, (v, t) in enumerate(zip(program.inputs, inputs))
-            if i not in copied
-        ]
-        watched += [
-            (v.storage, t)
-            for v, t in zip(program.outputs, self.outputs)
-            if v.storage in executable.code.saved
-        ]
-        self.versions = [
-            (storage, tensor, internals.version(tensor)) for storage, tensor in watched
-        ]
+        program = graph.program
+        watched = {view.storage: self.outputs[index] for index, view in executable.saved_outputs}
+        watched.update(zip(executable.positions, inputs))
+        with plain_execution(executable.device):
+            copies = _copies([inputs[index] for index in executable.snapshots])
+            self.watch: Watch | None = Watch(executable.watcher, watched)
+        for index, copy in zip(executable.snapshots, copies):
+            self.given[index] = copy
+        self.comparisons: list[Callable[[], None]] = []  # to finish before a gradient is given out
         # Autograd does not know that these share memory, so it would not pass a change in place on.
         homes = [program.outputs[index].storage for index in program.tangents]
         self.aliases = [
             (self.outputs[index], internals.version(self.outputs[index]))
             for index, home in zip(program.tangents, homes)
-            if homes.count(home) > 1
+            if homes.count(home) > 1 or home in executable.positions
         ]
         self.replays = False
         share = executable.plan.outputs_share
@@ -115,7 +108,7 @@ class Run:
         return outputs
 
     def release(self) -> None:
-        self.recording, self.given, self.outside, self.arena, self.versions = None, [], [], None, []
+        self.recording, self.given, self.outside, self.arena, self.watch = None, [], [], None, None
         self.aliases = []
 
     def save_nothing(self) -> None:
@@ -133,7 +126,7 @@ class Run:
 
     def _leave_task(self) -> None:
         self.task, self.fresh, self.arrived, self.passes, self.ready = None, {}, set(), [], {}
-        self.bypassed, self.started = set(), False
+        self.bypassed, self.started, self.comparisons = set(), False, []
 
     def arrive(self, output: int, tangent: torch.Tensor | None) -> None:
         with self.lock:
@@ -146,6 +139,7 @@ class Run:
                 waiting.awaited.remove(output)
             (self.fresh if waiting is None else waiting.tangents)[output] = tangent
 
+    @internals.disable_dynamo  # a backward inside an optimized forward must not be traced
     def gradients(self, number: int) -> list[torch.Tensor | None]:
         with self.lock:
             self._enter_task()
@@ -156,6 +150,8 @@ class Run:
                 self._start()
             for each in self.passes:
                 self._advance(each, receivers)
+            while self.comparisons:
+                self.comparisons.pop()()
             running, self.passes = self.passes, [each for each in self.passes if each.owed]
             if running and not self.passes and self.executable.plan.outputs_share:
                 self.graph.saw_outputs(bool(self.large_outputs))
@@ -171,13 +167,15 @@ class Run:
         return bool(self.fresh) and plain and not self.started and not self.watchers[feature]()
 
     def _advance(self, current: _Pass, receivers: Sequence[int]) -> None:
-        wanted = current.owed.intersection(receivers)
+        wanted = current.owed.keys() & receivers
         with plain_execution(self.executable.device):
+            if wanted and current.watch is not None:
+                self.comparisons.append(current.watch.check(current.reads_for(wanted)))
             while wanted:
                 delivery = next(current.steps)
                 assert delivery is not None, "a stage ran before a gradient that it depends on"
                 self._collect(*delivery)
-                current.owed.remove(delivery[0])
+                del current.owed[delivery[0]]
                 wanted.discard(delivery[0])
             if not current.owed:  # what is left can only be collectives
                 next(current.steps, None)
@@ -206,6 +204,9 @@ class Run:
         if reason or self.replays:
             for receiver, gradient in self.graph.replay.gradients(self.recording, tangents):
                 self._collect(receiver, gradient)
+            if self.watch is not None:
+                with plain_execution(self.executable.device):
+                    self.comparisons.append(self.watch.compare(self.watch.steady))
             return
 
         topology, executable = self.graph.topology, self.executable
@@ -219,18 +220,21 @@ class Run:
         to_come = any(_will_run(self.exit_nodes[output]) for output in late)
         final = complete and not (self.passes or internals.keeps_graph() or to_come)
         final = final and not topology.independent_of(reached)
-        versions, awaited = self.versions, pattern.present - tangents.keys()
-
-        def check(reads: frozenset[Storage]) -> None:
-            _check_versions(versions, reads)
-
         if final and pattern == executable.pattern:
-            steps = executable.code.backward(self.given, self.outside, self.arena, tangents, check)
+            steps = executable.code.backward(self.given, self.outside, self.arena, tangents)
         else:
             given = [*self.given, *executable.saved_tensors(self.outside, self.arena)]
             executable = self.graph.rereading(executable, pattern)
-            steps = executable.code.backward(given, [], None, tangents, check)
-        self.passes.append(_Pass(steps, executable.delivers, tangents, awaited))
+            steps = executable.code.backward(given, [], None, tangents)
+        watch, awaited = self.watch, pattern.present - tangents.keys()
+        assert watch is not None
+        # Without hooks no code of the user's runs between the stages, so one check serves all.
+        hooked = any(map(internals.has_gradient_hooks, self.recording.inputs))
+        if not (hooked or any(watched() for watched in self.watchers.values())):
+            with plain_execution(executable.device):
+                self.comparisons.append(watch.check(executable.reads))
+            watch = None  # it holds on to the outputs
+        self.passes.append(_Pass(steps, executable, tangents, awaited, watch))
         if final:
             self.graph.saw(pattern)
             self.release()
@@ -260,15 +264,3 @@ def _copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return t.as_strided((span,), (1,)).clone().as_strided(t.shape, t.stride())
 
     return [fast[id(t)] if id(t) in fast else copy(t) for t in tensors]
-
-
-def _check_versions(
-    versions: Sequence[tuple[Storage, torch.Tensor, int]], reads: frozenset[Storage]
-) -> None:
-    for storage, tensor, version in versions:
-        if storage in reads and internals.version(tensor) != version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
-                f"version {internals.version(tensor)}; expected version {version} instead."
-            )

@@ -172,3 +172,17 @@ def test_memory_is_flat_over_2000_steps(device):
     assert held_later <= held and reserved_later <= reserved
     assert blocks_later - blocks < 500  # less than one Python object in four steps
     assert_planned(model)
+
+
+@pytest.mark.parametrize("stage", ["capture.joint.simplify_masks", "capture.joint.mark_gradients"])
+def test_a_fault_in_capture_is_named_as_memopts_own(device, monkeypatch, stage):
+    broken = {}
+    exec(compile("def stage(_): assert False, 'on purpose'", memopt.__file__, "exec"), broken)
+    monkeypatch.setattr(f"memopt.{stage}", broken["stage"])
+    eager = MLP().to(device)
+    model, x = memopt.optimize(copy.deepcopy(eager)), batch(eager, ROWS)
+    with pytest.warns(memopt.MemoptWarning, match="(?s)a fault in memopt.*Traceback.*in stage"):
+        assert model(x).equal(eager(x))
+    assert list(memopt.status(model).eager_calls) == [
+        "a fault in memopt: AssertionError: on purpose"
+    ]

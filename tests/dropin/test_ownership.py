@@ -15,6 +15,8 @@ from dropin.twins import (
 )
 from torch import nn
 
+import memopt
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_input_output_and_grad_output_are_never_mutated(pair, dtype):
@@ -202,3 +204,59 @@ def test_inputs_that_are_one_tensor_or_overlap(pair):
         return x, apart, overlapping, same
 
     pair(Lambda(lambda mlp, a, b: mlp(a.mul_(2) + b), MLP())).check(scenario)
+
+
+SHARING_RESULTS = {
+    "slices of a detached slice": lambda x, y: (y[:, :, :2].detach()[0], y[:, :, 1:].detach()[0]),
+    "a slice and a detached one": lambda x, y: (y[1:], y.detach()[:, 1:]),
+    "reshaped and detached": lambda x, y: (y.flatten(1), y.detach().flatten()[3:]),
+    "a detached slice of the input": lambda x, y: (x.detach()[1:, 1], y),
+    "the bits of another": lambda x, y: (y, y.detach().view(torch.uint8)),
+    "the bits of the input": lambda x, y: (x.view(torch.uint8), y),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.may_run_eagerly] * ("bits" in name))
+        for name in SHARING_RESULTS
+    ],
+)
+def test_results_share_memory_as_in_eager(pair, name):
+    def scenario(model):
+        x = batch(model, IMAGES)
+        results = model(x)
+        results[0].detach().zero_()
+        return results, x
+
+    results = SHARING_RESULTS[name]
+    pair(Lambda(lambda conv, x: results(x, conv(x)), torch.nn.Conv2d(3, 4, 3))).check(scenario)
+
+
+def test_a_detached_view_of_a_changed_input_stays_a_view_of_it(pair):
+    def scenario(model):
+        x = batch(model, ROWS)
+        row, _ = model(x)
+        row.zero_()
+        return x
+
+    pair(Lambda(lambda mlp, x: (x.mul_(2).detach()[1], mlp(x + 1)), MLP())).check(scenario)
+
+
+@pytest.mark.may_fall_back
+@pytest.mark.parametrize("offset", [None, 0, 7])
+@pytest.mark.parametrize("returned", [False, True])
+def test_as_strided_of_batches_cut_from_one_tensor(pair, offset, returned):
+    def forward(mlp, x):
+        window = x.as_strided((3, 6), (6, 1), offset)
+        return (mlp(x), window) if returned else mlp(window)
+
+    twins = pair(Lambda(forward, MLP()))
+    data = batch(twins.eager, (20, 6))
+    for start in (0, 8, 0):
+        twins.check(lambda model, start=start: model(data[start : start + 5]))
+    status = memopt.status(twins.optimized)
+    assert (status.planned_calls, sum(status.eager_calls.values())) == (
+        (3, 0) if offset is None else (2, 1)
+    )

@@ -1,6 +1,7 @@
 """Normalization, randomness and other state."""
 
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from dropin.twins import (
     loss_of,
     step,
 )
+from torch import nn
 from torch.nn import functional as F
 
 
@@ -172,3 +174,95 @@ def test_python_and_numpy_generators_are_drawn_from_at_every_call(pair):
 
 def test_dropping_everything_draws_nothing(pair):
     pair(torch.nn.Sequential(MLP(), torch.nn.Dropout(1.0))).step(ROWS)
+
+
+BEFORE_DROPOUT = {
+    "nothing": nn.Identity,
+    "group norm": lambda: nn.GroupNorm(2, 4),
+    "instance norm": lambda: nn.InstanceNorm2d(4, affine=True),
+    "batch norm of sequences": lambda: nn.Sequential(nn.Flatten(2), nn.BatchNorm1d(4)),
+    "reflection": lambda: nn.ReflectionPad2d(1),
+    "shuffle": lambda: nn.ChannelShuffle(2),
+}
+DROPOUTS = {
+    "plain": nn.Dropout,
+    "in place": lambda: nn.Dropout(inplace=True),
+    "alpha": nn.AlphaDropout,
+    "bernoulli_": lambda: Lambda(lambda x: torch.empty_like(x).bernoulli_(0.5) * x),
+    "bernoulli": lambda: Lambda(lambda x: x * torch.bernoulli(x.detach(), 0.5)),
+    "rrelu": nn.RReLU,
+}
+
+
+@pytest.mark.parametrize(
+    ("layer", "dropout"),
+    [*((name, "plain") for name in BEFORE_DROPOUT), *(("nothing", name) for name in DROPOUTS)][1:],
+)
+def test_random_numbers_fall_on_eagers_elements_in_channels_last(pair, layer, dropout):
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3, bias=False), BEFORE_DROPOUT[layer](), DROPOUTS[dropout]()
+    )
+    twins = pair(model.to(memory_format=torch.channels_last))
+    x = batch(twins.eager, IMAGES).contiguous(memory_format=torch.channels_last)
+    twins.check(lambda model: step(model, x))
+
+
+def test_batch_norm_in_a_checkpoint_keeps_the_statistics_of_the_model_without(pair):
+    def forward(block, x):
+        if torch.compiler.is_compiling():
+            return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+        return block(x)
+
+    pair(Lambda(forward, ConvNet()), IMAGES).step(IMAGES)
+
+
+@pytest.fixture
+def miopen(device):
+    """Stand-ins for the kernels that batch norm calls on AMD's cards."""
+    aten, key = torch.ops.aten, device.type.upper()
+
+    def backward(x, g, weight, *rest):
+        *statistics, eps = rest
+        return aten.native_batch_norm_backward(g, x, weight, *statistics, True, eps, [True] * 3)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # on a GPU it replaces kernels that raise
+            library.impl("miopen_batch_norm", lambda *args: aten.native_batch_norm(*args), key)
+            library.impl("miopen_batch_norm_backward", backward, key)
+        yield
+
+
+def test_amds_batch_norm_updates_its_statistics_once(pair, miopen):
+    class Norm(nn.BatchNorm2d):
+        def forward(self, x):
+            rest = self.weight, self.bias, self.running_mean, self.running_var, True, 0.1, 1e-5
+            return torch.miopen_batch_norm(x, *rest)[0]
+
+    blocks = [(nn.Conv2d(3, 3, 3, padding=1, bias=False), Norm(3), nn.Tanh()) for _ in range(4)]
+    pair(nn.Sequential(*(layer for block in blocks for layer in block))).step((16, 3, 16, 16))
+
+
+@pytest.mark.may_run_eagerly
+def test_an_operator_that_updates_statistics_without_saying_so(pair):
+    def forward(mlp, norm, x):
+        mean, _ = torch.batch_norm_update_stats(x, norm.running_mean, norm.running_var, 0.1)
+        return mlp(x - mean) * norm.running_mean
+
+    pair(Lambda(forward, MLP(), nn.BatchNorm1d(6, affine=False)), ROWS).step(ROWS)
+
+
+def test_a_custom_operator_runs_once_even_if_nothing_reads_it(pair):
+    calls = []
+
+    @torch.library.custom_op("memopt_tests::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x + 1
+
+    def forward(mlp, x):
+        counted(x)
+        return mlp(counted(x))
+
+    counted.register_fake(torch.empty_like)
+    pair(Lambda(forward, MLP())).step(ROWS)
+    assert len(calls) == 4

@@ -314,13 +314,3 @@ def test_tensor_hooks_and_retain_grad_inside_forward(pair):
             return self.last(self.kept)
 
     pair(Watching(), ROWS).check(lambda model: (step(model, ROWS), model.kept.grad))
-
-
-def test_a_tensor_hook_inside_forward(pair):
-    class Clipping(MLP):
-        def forward(self, x):
-            h = self.first(x).tanh()
-            h.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
-            return self.last(h)
-
-    pair(Clipping(), ROWS).step(ROWS)

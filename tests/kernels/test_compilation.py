@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import memopt
 from memopt.ir import Form
-from memopt.kernels import launch
+from memopt.kernels import fingerprint, launch
 from memopt.kernels.primitives import PRIMITIVES
 from memopt.rewrite.loops import kernel_of
 
@@ -24,7 +24,7 @@ def everything(conv, norm, layer_norm, head, x, target):
     y = layer_norm(F.gelu(F.dropout(y)) + F.softplus(y)).softmax(-1)
     y = y.sin().abs().sqrt().log().clamp(-1, 1) / F.hardswish(y)
     y = y.masked_fill(
-        torch.logical_or(y == 0, torch.logical_and(y >= 1, (y != 2).logical_not())), 1
+        torch.logical_or(y == 0, torch.logical_and(y >= 1, (y != 2).logical_not())), -0.0
     )
     return F.cross_entropy(head(y.mean((1, 2))).float(), target)
 
@@ -45,8 +45,8 @@ def compile_all(architecture):
     families = {"loop", "cat", "max_pool", "max_pool_backward", "log_sum_exp"}
     families |= {"pack_bits", "unpack_bits"}
     assert (found := {kernel.name for kernel in kernels}) == families, found ^ families
-    for kernel in kernels:
-        assert launch.compile_for(kernel.launch(), architecture).asm["cubin"]
+    for each in (*(kernel.launch() for kernel in kernels), fingerprint.launch(3, 5)):
+        assert launch.compile_for(each, architecture).asm["cubin"]
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

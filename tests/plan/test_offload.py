@@ -69,6 +69,17 @@ def test_offload_is_declined_on_a_slow_link(device, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_offload_when_the_gpu_is_the_default_device(device, monkeypatch):
+    monkeypatch.setattr(link, "measured", lambda device: link.PCIE_5)
+    with device:
+        model, x = noisy(24), torch.randn(ROWS)
+        ours = memopt.optimize(copy.deepcopy(model), ROWS, budget="min", offload=True)
+        torch.testing.assert_close(observe(ours, [x]), observe(model, [x]), rtol=1e-3, atol=1e-2)
+    assert "offload" in step_names(ours)
+    assert_planned(ours)
+
+
+@pytest.mark.gpu
 def test_offload_lowers_the_floor_and_is_never_planned_slower(device, monkeypatch):
     monkeypatch.setattr(link, "measured", lambda device: link.PCIE_5)
     model, x = noisy(24).to(device), torch.randn(ROWS, device=device)

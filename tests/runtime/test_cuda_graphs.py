@@ -4,28 +4,20 @@ import pytest
 import torch
 from compare import assert_planned, observe
 from networks import network
+from runtime.graphs import captures, graphs_for_small_models
 from torch import nn
 
 import memopt
-from memopt.driver import planned
-from memopt.driver.install import installed
 from memopt.plan.stretches import stretches
 
 SHAPE = (8, 3, 16, 16)
 
 
 @pytest.fixture(autouse=True)
-def graphs_for_small_models(monkeypatch):
-    """On the CPU the stretches are generated all the same, and run as plain functions."""
+def with_graphs(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-    def choose(graph):
-        costs = copy.copy(graph.costs)
-        costs.graph_bytes = 64 << 20
-        planner = graph._new_planner(costs)
-        return planner.plan(len(list(planner.points())) // 2, spill=False)
-
-    monkeypatch.setattr(planned.PlannedGraph, "_choose", choose)
+    with graphs_for_small_models():
+        yield
 
 
 def twins(kind, device):
@@ -35,13 +27,6 @@ def twins(kind, device):
             if isinstance(child, nn.ReLU):
                 setattr(module, name, nn.SiLU())
     return model, memopt.optimize(copy.deepcopy(model), SHAPE)
-
-
-def captures(model):
-    graphs = installed(model).manager.graphs.values()
-    return [
-        replays for graph in graphs for replays in graph.executable.code.graphs.captured.values()
-    ]
 
 
 def same(ours, theirs):

@@ -7,14 +7,18 @@ import torch
 
 from ...ir import View
 from ..terms import Term, apply, clamp, term, where
-from .registry import elementwise
+from .registry import Rounding, elementwise
 
 aten = torch.ops.aten
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 elementwise(aten.relu)(lambda x: clamp(x, 0, None))
-elementwise(aten.threshold)(lambda x, threshold, value: where(term(x) <= threshold, value, x))
-elementwise(aten.threshold_backward)(lambda g, x, threshold: where(term(x) <= threshold, 0, g))
+elementwise(aten.threshold, rounding={"cuda": Rounding((1,))})(
+    lambda x, threshold, value: where(term(x) <= threshold, value, x)
+)
+elementwise(aten.threshold_backward, rounding={"cuda": Rounding((2,))})(
+    lambda g, x, threshold: where(term(x) <= threshold, 0, g)
+)
 elementwise(aten.hardtanh)(lambda x, low=-1, high=1: clamp(x, low, high))
 elementwise(aten.hardsigmoid)(lambda x: clamp(term(x) + 3, 0, 6) * (1 / 6))
 elementwise(aten.hardswish)(lambda x: term(x) * clamp(term(x) + 3, 0, 6) * (1 / 6))

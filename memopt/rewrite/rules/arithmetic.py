@@ -6,14 +6,14 @@ import torch
 
 from ...ir import View
 from ..terms import Term, apply, clamp, raw, rounded, term, varying, where
-from .registry import elementwise
+from .registry import Rounding, elementwise
 
 aten = torch.ops.aten
 
 
 def _operand(value: Any) -> Term:
     """Factors such as keep rates and pool areas differ by layer; compile one kernel for all."""
-    return term(value) if isinstance(value, View) else varying(value)
+    return term(value) if isinstance(value, View | Term) else varying(value)
 
 
 def _scaled(value: Any, factor: Any) -> Term:
@@ -31,10 +31,12 @@ for _name in _UNARY.split():
 for _name in ("maximum", "minimum"):
     elementwise(getattr(aten, _name).default)(lambda a, b, op=_name: apply(op, a, b))
 
-elementwise(aten.add)(lambda a, b, alpha=1: _operand(a) + _scaled(b, alpha))
-elementwise(aten.sub)(lambda a, b, alpha=1: _operand(a) - _scaled(b, alpha))
-elementwise(aten.rsub)(lambda a, b, alpha=1: _operand(b) - _scaled(a, alpha))
-elementwise(aten.mul)(lambda a, b: _operand(a) * _operand(b))
+_SUM = {"cpu": Rounding(numbers=(0, 1, 2, "alpha"))}
+_PRODUCT = {"cpu": Rounding(numbers=(0,), except_tensors=(1,))}
+elementwise(aten.add, rounding=_SUM)(lambda a, b, alpha=1: _operand(a) + _scaled(b, alpha))
+elementwise(aten.sub, rounding=_SUM)(lambda a, b, alpha=1: _operand(a) - _scaled(b, alpha))
+elementwise(aten.rsub, rounding=_SUM)(lambda a, b, alpha=1: _operand(b) - _scaled(a, alpha))
+elementwise(aten.mul, rounding=_PRODUCT)(lambda a, b: _operand(a) * _operand(b))
 elementwise(aten.reciprocal)(lambda x: 1 / term(x))
 elementwise(aten.addcmul)(lambda x, a, b, value=1: term(x) + _scaled(a, value) * b)
 elementwise(aten.where.self)(lambda condition, a, b: where(raw(condition), a, b))
@@ -44,10 +46,10 @@ elementwise(aten.clamp_min)(lambda x, min: clamp(x, min, None))
 elementwise(aten.clamp_max)(lambda x, max: clamp(x, None, max))
 
 
-@elementwise(aten.div.Tensor, aten.div.Scalar)
+@elementwise(aten.div.Tensor, aten.div.Scalar, rounding=_PRODUCT | {"cuda": Rounding((0,))})
 def divide(a: Any, b: Any) -> Term:
     """Rounded as ATen does, since `floor` would show it: CUDA uses a number's reciprocal."""
-    if b and not isinstance(b, View) and a.device.type == "cuda":
+    if b and not isinstance(b, View | Term) and isinstance(a, View) and a.device.type == "cuda":
         return _operand(a) * varying(1 / b)
     return apply("exact_div", _operand(a), _operand(b))
 

@@ -98,9 +98,17 @@ def _geometry(b: Builder, x: View, weight: View, *args: Any) -> Geometry | None:
     stride, padding, dilation, transposed, _, groups = args
     if transposed or len(x.shape) != 4 or x.dtype not in FLOATS or not b.can_fuse(x, weight):
         return None
-    if b.device.type == "cuda" and (torch.version.hip or not torch.backends.cudnn.enabled):
+    if b.device.type == "cuda" and not _cudnn_takes(x):
         return None
     return Geometry(pair(stride), pair(padding), pair(dilation), groups)
+
+
+def _cudnn_takes(x: View) -> bool:
+    if torch.version.hip or not (
+        torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()
+    ):
+        return False
+    return x.dtype != torch.bfloat16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
 
 
 def _last(b: Builder, x: View) -> View:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ... import strides as layouts
 from ...ir import View
 from .. import bit_masks, library
 from ..builder import Builder
@@ -35,6 +36,19 @@ def dropout(b: Builder, node: fx.Node, x: View, p: float, train: bool | None) ->
         copy = bit_masks.unpack(b, bit_masks.pack(b, mask.storage))
         mask = dataclasses.replace(mask, storage=copy)
     return b.map(term(traced) * mask * varying(1 / (1 - p)), x.dtype), mask
+
+
+def _draw(p: float, *, out: torch.Tensor) -> None:
+    out.bernoulli_(p)
+
+
+@rule(aten.bernoulli.p)
+def bernoulli(b: Builder, node: fx.Node, x: View, p: float, generator: Any = None) -> View | None:
+    """`bernoulli_` draws in its tensor's layout. Its traced stand-in draws contiguously."""
+    if generator is not None or library.written_as(node) == "bernoulli":
+        return None
+    strides = layouts.dense_like(x.shape, node.all_input_nodes[0].meta["val"].stride())
+    return b.fill(_draw, (p,), b.new(x.shape, x.dtype, strides, x.device), once=True, effect=True)
 
 
 elementwise(aten.native_dropout_backward)(lambda g, mask, scale: term(g) * mask * varying(scale))

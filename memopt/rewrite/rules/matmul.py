@@ -35,6 +35,12 @@ def _aligned(b: Builder, x: View) -> View:
     return b.facts["aligned", (x, b.backward)]
 
 
+def _widens(a: torch.Tensor) -> bool:
+    """Whether `mm` gives a float32 result for such operands."""
+    in_half = a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    return not in_half and torch.cuda.get_device_capability(a.device) >= (8, 0)
+
+
 def product_in_parts(*operands: torch.Tensor, out: torch.Tensor) -> None:
     """`mm`, or with a bias first `addmm`, as an aligned bulk and a thin remainder."""
     *bias, a, b = operands
@@ -45,7 +51,7 @@ def product_in_parts(*operands: torch.Tensor, out: torch.Tensor) -> None:
     elif m < a.shape[0] and a.stride(0) == 1:
         for part in (slice(m), slice(m, None)):
             product_in_parts(*bias, a[part], b, out=out[part])
-    elif k < a.shape[1]:
+    elif k < a.shape[1] and _widens(a):
         # Summed in float32: beside a rounded bulk, the remainder would be rounded away every time.
         total = torch.mm(a[:, :k], b[:k], out_dtype=torch.float32)
         total.addmm_(a[:, k:].float(), b[k:].float())

@@ -9,7 +9,7 @@ from torch import fx
 from ...ir import View
 from .. import views
 from ..builder import FLOATS, Builder
-from ..terms import apply, term, varying
+from ..terms import apply, term, varying, where
 from .registry import rule
 
 aten = torch.ops.aten
@@ -50,12 +50,13 @@ def softmax(b: Builder, node: fx.Node, x: View, dim: int, *_: Any, **__: Any) ->
         return None
     dims = [dim % len(x.shape)]
     (top,) = b.across("max", [term(x)], x, dims)
-    weight = apply("exp", term(x) - top)
+    # There a row that is all masked gives zeros. Its maximum cannot tell, as that may skip a NaN.
+    safe = node.target is aten._safe_softmax.default
+    shift = where(apply("eq", top, -math.inf), 0, top) if safe else term(top)
+    weight = apply("exp", term(x) - shift)
     (total,) = b.across("sum", [weight], x, dims)
     share = weight / total
-    if node.target is aten._safe_softmax.default:  # a row that is all masked gives zeros
-        share = apply("where", apply("eq", top, -math.inf), 0, share)
-    return b.map(share, dtype)
+    return b.map(where(apply("eq", total, 0), 0, share) if safe else share, dtype)
 
 
 @rule(aten._softmax_backward_data.default)

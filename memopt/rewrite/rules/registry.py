@@ -1,17 +1,38 @@
 """The table of rules, and the shorthand for elementwise ones."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import fx
 
 from ... import torch_internals as internals
 from ...ir import View, views_in
 from ..builder import FLOATS, Builder
-from ..terms import Term
+from ..terms import Term, rounded, term
 
 RULES: dict[Any, list[Callable[..., Any]]] = {}  # tried in order
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Rounding(NamedTuple):
+    """Which arguments ATen rounds to the result's dtype before it computes, by position or name.
+
+    As a rule that is every wider tensor, which can only be a 0-dim one, and no Python number.
+    """
+
+    numbers: Collection[int | str] = ()
+    except_tensors: Collection[int | str] = ()
+
+    def as_seen(self, place: int | str, value: Any, dtype: torch.dtype) -> Any:
+        if isinstance(value, View):
+            wider = torch.promote_types(value.dtype, dtype) != dtype
+            return (
+                rounded(term(value), dtype) if wider and place not in self.except_tensors else value
+            )
+        if place in self.numbers and dtype.itemsize == 2:
+            return torch.tensor(float(value), dtype=torch.float32, device="cpu").to(dtype).item()
+        return value
 
 
 def rule(*ops: Any, first: bool = False) -> Callable[[_Function], _Function]:
@@ -33,8 +54,13 @@ def rule(*ops: Any, first: bool = False) -> Callable[[_Function], _Function]:
     return register
 
 
-def elementwise(*ops: Any, logical: bool = False) -> Callable[[_Function], _Function]:
-    """Register a formula, which takes the operator's arguments and returns a Term or None."""
+def elementwise(
+    *ops: Any, logical: bool = False, rounding: Mapping[str, Rounding] | None = None
+) -> Callable[[_Function], _Function]:
+    """Register a formula, which takes the operator's arguments and returns a Term or None.
+
+    `rounding` is by device type.
+    """
 
     def register(formula: _Function) -> _Function:
         @rule(*ops)
@@ -44,6 +70,10 @@ def elementwise(*ops: Any, logical: bool = False) -> Callable[[_Function], _Func
                 return None
             if not result.numel() or not (logical or result.dtype in FLOATS):
                 return None
+            if not logical:
+                seen = (rounding or {}).get(b.device.type, Rounding()).as_seen
+                args = tuple(seen(at, arg, result.dtype) for at, arg in enumerate(args))
+                kwargs = {name: seen(name, arg, result.dtype) for name, arg in kwargs.items()}
             value: Term | None = formula(*args, **kwargs)
             return None if value is None else b.map(value, result.dtype, result.shape)
 

@@ -1,0 +1,68 @@
+"""Give results the layouts that eager gives them, where tracing would not.
+
+The layout of a tensor decides which of its elements gets which random number in a later dropout.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import functional
+
+from .. import strides as layouts
+from .. import torch_internals as internals
+
+# Found by running PyTorch's operator samples on real and on fake tensors, in several layouts.
+_MISTRACED = {
+    *(functional.batch_norm, functional.group_norm, functional.instance_norm),
+    *(torch.batch_norm, torch.group_norm, torch.instance_norm),
+    *(functional.interpolate, functional.pad, torch._C._nn.pad, torch.channel_shuffle),
+}
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+_TRIAL_BATCH, _TRIAL_SIDE = 2, 16
+
+
+def follow_eager_layouts(graph: fx.GraphModule) -> None:
+    for module in graph.modules():
+        if isinstance(module, fx.GraphModule):
+            nodes = [node for node in module.graph.nodes if node.target in _MISTRACED]
+            for node in nodes:
+                node.target = _in_eager_layout(node.target)
+            if nodes:
+                module.recompile()
+
+
+@functools.cache
+def _in_eager_layout(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def in_eager_layout(*args: Any, **kwargs: Any) -> torch.Tensor:
+        result, x = function(*args, **kwargs), args[0] if args else kwargs["input"]
+        if not internals.is_fake(x) or x.is_contiguous():
+            return result
+        layout = _trial(function, x, args, kwargs)
+        return result if layout is None else result.contiguous(memory_format=layout)
+
+    return in_eager_layout
+
+
+def _trial(
+    function: Callable[..., torch.Tensor], x: torch.Tensor, args: Any, kwargs: Any
+) -> torch.memory_format | None:
+    """The format of the real function's result, for a small input that is laid out like `x`."""
+
+    def real(tensor: torch.Tensor) -> torch.Tensor:
+        shape = list(tensor.shape)
+        if tensor is x:
+            shape[:1] = [min(shape[0], _TRIAL_BATCH)]
+            shape[2:] = [min(side, _TRIAL_SIDE) for side in shape[2:]]
+        strides = layouts.dense(shape, layouts.order_of(tensor.stride()))
+        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+
+    with internals.outside_tracing(), torch.no_grad():
+        args, kwargs = internals.map_tensors(real, (args, kwargs))
+        try:
+            result = function(*args, **kwargs)
+        except RuntimeError:  # say, a padding wider than the small input
+            return None
+    return next((each for each in _FORMATS if result.is_contiguous(memory_format=each)), None)

@@ -1,0 +1,102 @@
+"""Notice that a tensor has changed between forward and a backward that reads it.
+
+Versions are enough for what eager's backward would read too. Recomputation reads more, and `.data`,
+fused optimizers and NumPy write without touching a version. So forward takes fingerprints, and
+backward compares them, once it has queued its first stage: the device then has work meanwhile.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from .. import torch_internals as internals
+from ..ir import Form, Storage, View
+from ..plan.plan import Plan
+from .fingerprints import Fingerprinter
+
+
+class Reads(NamedTuple):
+    every: frozenset[Storage]
+    recomputing: frozenset[Storage]  # those that are read to do a part of forward again
+
+    @staticmethod
+    def union(parts: Iterable["Reads"]) -> "Reads":
+        return Reads(*(frozenset().union(*each) for each in zip(*parts)))
+
+
+def reads_by_delivery(plan: Plan, outputs: Iterable[View]) -> dict[int, Reads]:
+    """For each gradient in turn, the inputs and outputs that are read since the one before."""
+    program, found, since = plan.schedule.program, {}, []
+    shared = {view.storage for view in (*program.inputs, *outputs)}
+    returned = {t for t in plan.schedule.tensors if t.role == "output"}
+    as_in_eager = program.eager_saves - program.inlined
+    for step in plan.schedule.steps[plan.schedule.boundary + 1 :]:
+        given = (s for s in step.op.reads if s not in step.reads or step.reads[s] in returned)
+        read = frozenset(shared.intersection(given))
+        since.append(Reads(read, read if step.recomputed else read - as_in_eager))
+        if step.op.form is Form.DELIVERS:
+            found[step.op.body], since = Reads.union(since), []
+    return found
+
+
+class Watcher:
+    """What the calls of one plan have in common."""
+
+    def __init__(self, plan: Plan, views: Iterable[View]) -> None:
+        """`views` are the inputs, and the outputs that forward leaves for backward."""
+        program, self.costs = plan.schedule.program, plan.problem.costs
+        self.views = {view.storage: view for view in views}
+        self.copied = frozenset(plan.snapshots)
+        self.steady = frozenset(self.views) - program.mutated - program.tables
+        self.fingerprinter = functools.cache(self._fingerprinter)
+
+    def _fingerprinter(self, storages: frozenset[Storage]) -> Fingerprinter:
+        views = (view for storage, view in self.views.items() if storage in storages)
+        return Fingerprinter(views, self.costs.device, self.costs.triton)
+
+
+class Watch:
+    """One call's tensors, and how they were when its forward ended."""
+
+    def __init__(self, watcher: Watcher, tensors: Mapping[Storage, torch.Tensor]) -> None:
+        self.watcher, self.tensors = watcher, tensors
+        self.versions = {storage: internals.version(each) for storage, each in tensors.items()}
+        # The host cannot wait inside the user's own CUDA graph. Its warm-up steps are watched.
+        cuda = watcher.costs.device.type == "cuda"
+        captured = cuda and torch.cuda.is_current_stream_capturing()
+        self.steady = frozenset[Storage]() if captured else watcher.steady
+        self.before = functools.cache(watcher.fingerprinter(self.steady)(tensors))
+
+    def check(self, reads: Reads) -> Callable[[], None]:
+        """Raise if a version has moved. Returns a function that raises if a value has."""
+        views, copied = self.watcher.views, self.watcher.copied
+        for storage in reads.every - copied:
+            if internals.version(self.tensors[storage]) != self.versions[storage]:
+                raise _changed(views[storage], storage in reads.recomputing)
+        return self.compare(reads.recomputing - copied)
+
+    def compare(self, storages: frozenset[Storage]) -> Callable[[], None]:
+        views, before = self.watcher.views, self.before
+        now = self.watcher.fingerprinter(storages & self.steady)(self.tensors)
+
+        def finish() -> None:
+            for storage, value in now().items():
+                if value != before()[storage]:
+                    raise _changed(views[storage], True)
+
+        return finish
+
+
+def _changed(view: View, recomputing: bool) -> RuntimeError:
+    message = (
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation since forward: a {view.dtype} tensor of shape {list(view.shape)}."
+    )
+    if recomputing:
+        message += (
+            " memopt recomputes part of forward from it. Change it, or step its optimizer, only "
+            "after backward; or run forward again after the change."
+        )
+    return RuntimeError(message)
