@@ -1,34 +1,26 @@
 """`ExternalOp`: a module as another framework's operator, on that framework's arrays."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from .. import streams
+from .. import module_state, streams
+from . import history, rehearsal
 from .foreign import borrow, foreign_stream
-from .memory import check_writable, overlap, span_bytes
-from .rehearsal import Signature, as_outputs, rehearse
+from .history import Call, Setting
+from .memory import check_writable, is_read_only, overlap, span_bytes
+from .rehearsal import Signature, Writes, as_outputs
 from .transfer import copy_
 
 Arrays = Any  # a list or tuple of arrays; one array stands for a list of one
 _Named = dict[str, torch.Tensor]  # keyed as errors name them: "inputs[0]"
 
-# Forward calls whose random state and buffers are kept for their backward.
-REMEMBERED_CALLS = 64
+_MOST_REHEARSALS = 256  # for a module that keeps changing, copying its arguments is quicker
 _META = torch.device("meta")
 _CPU = torch.device("cpu")
-
-
-class _State(NamedTuple):
-    """What a forward call started from, apart from its arguments."""
-
-    host_rng: torch.Tensor
-    device_rng: torch.Tensor | None
-    buffers: _Named  # those that training may change
 
 
 class ExternalOp:
@@ -42,8 +34,9 @@ class ExternalOp:
         if not isinstance(module, nn.Module):
             raise TypeError(f"ExternalOp wraps an nn.Module, not {type(module).__name__}.")
         self.module = module
-        self._states: dict[tuple[Any, ...], _State] = {}
-        self._overwrites = functools.lru_cache(256)(functools.partial(_overwrites, module))
+        self._history = history.History()
+        self._snapshot: _Named = {}  # of the buffers, for the calls since they last changed
+        self._rehearsals: dict[tuple[Any, ...], Writes] = {}
 
     @property
     def param_names(self) -> list[str]:
@@ -61,41 +54,50 @@ class ExternalOp:
             raise ValueError(f"Got {len(input_shapes)} input shapes but {len(dtypes)} dtypes.")
         signature = tuple((tuple(shape), dtype) for shape, dtype in zip(input_shapes, dtypes))
         with contextlib.suppress(RuntimeError):  # a module that reads values needs real ones
-            return rehearse(self.module, signature, _META).shapes
+            return rehearsal.output_shapes(self.module, signature, _META)
         try:
-            return rehearse(self.module, signature, own[0].device if own else _CPU).shapes
+            return rehearsal.output_shapes(self.module, signature, own[0].device if own else _CPU)
         except RuntimeError as error:
             raise ValueError(
                 f"The module does not take inputs of shapes {list(input_shapes)} and dtypes "
                 f"{list(dtypes)}: {error}"
             ) from error
 
-    def forward(self, inputs: Arrays, params: Arrays, outputs: Arrays, stream: Any = None) -> None:
-        """Fill `outputs`. Buffers, such as running statistics, are the module's and are updated."""
+    def forward(self, inputs: Arrays, params: Arrays, outputs: Arrays, stream: Any = None) -> Call:
+        """Fill `outputs`. Buffers, such as running statistics, are the module's and are updated.
+
+        Returns a token by which `backward` can name this call.
+        """
         with _on_stream(stream, inputs, self._uses_own(params)) as device, torch.no_grad():
-            xs, weights = self._borrow_arguments(inputs, params, device)
+            xs, weights, arrays = self._borrow_arguments(inputs, params, device)
             targets = _borrow_all("outputs", outputs)
             _check_targets(targets, xs | weights)
 
+            values, setting = history.fingerprints([*xs.values()]), Setting.of(self.module, device)
+            call = Call(self.module, _signature(xs), values, arrays, setting, self._snapshot)
+            writes = self._writes(call.signature, setting)
             own = dict(self.module.named_buffers())
-            changing = own if any(module.training for module in self.module.modules()) else {}
-            state = _State(
-                torch.get_rng_state(),
-                torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-                {name: buffer.clone() for name, buffer in changing.items()},
-            )
+            changing = own if writes.buffers else {}
             # Work on copies, so that a refused call leaves the buffers as they were.
             buffers = {name: x.to(device, copy=name in changing) for name, x in own.items()}
-            results = self._call(xs, weights, buffers)
+            _reseed_cudnn_dropout(self.module, device)
+            results, call.drawn = self._run(xs, weights, buffers, writes)
             _check_count("outputs", outputs, len(results))
             for name, target, result in _match("outputs", targets, results):
                 _check_like(name, target, result)
 
             for _, target, result in _match("outputs", targets, results):
                 copy_(target, result, non_blocking=target.is_cuda and result.is_cuda)
+            if changing:
+                self._snapshot |= {name: buffer.clone() for name, buffer in changing.items()}
+                self._snapshot = {}
             for name, buffer in changing.items():
-                buffer.copy_(buffers[name])
-            self._remember(_identify(xs), state)
+                if buffer.shape == buffers[name].shape:
+                    buffer.copy_(buffers[name])
+                else:
+                    buffer.data = buffers[name].to(buffer.device, copy=True)
+            self._history.calls.append(call)
+            return call
 
     def backward(
         self,
@@ -105,16 +107,19 @@ class ExternalOp:
         grad_inputs: Arrays,
         grad_params: Arrays,
         stream: Any = None,
+        *,
+        call: Call | None = None,
     ) -> None:
         """Overwrite `grad_inputs` and `grad_params`. None, for one array or all, skips it.
 
-        The forward pass is recomputed, with the random numbers and buffers that it had.
+        The forward pass is recomputed, with the random numbers, modes and buffers that it had.
+        It is the one that returned `call`, or else is found by the values of `inputs`.
         """
         with (
             _on_stream(stream, inputs, self._uses_own(params)) as device,
             torch.inference_mode(False),
         ):
-            xs, weights = self._borrow_arguments(inputs, params, device)
+            xs, weights, given = self._borrow_arguments(inputs, params, device)
             upstream = _borrow_all("grad_outputs", grad_outputs)
             targets: _Named = {}
             leaves = []
@@ -133,15 +138,22 @@ class ExternalOp:
                         leaves.append(source.requires_grad_())
             _check_targets(targets, xs | weights | upstream)
 
+            now = Setting.of(self.module, device)
+            if call is None:
+                call = self._history.find([*xs.values()], _signature(xs), given, now)
+            elif not isinstance(call, Call) or call.module is not self.module:
+                raise TypeError("call must be what this operator's forward returned.")
+            elif call.signature != _signature(xs):
+                raise ValueError("call is from a forward on inputs of other shapes or dtypes.")
             with torch.enable_grad():
-                results = self._replay(xs, weights, device)
+                results = self._replay(xs, weights, device, call, now)
             _check_count("grad_outputs", grad_outputs, len(results))
             roots, seeds = [], []
             for name, seed, result in _match("grad_outputs", upstream, results):
                 _check_like(name, seed, result)
                 if result.requires_grad:
                     roots.append(result)
-                    seeds.append(seed.to(result.device))
+                    seeds.append(seed.to(result.device, copy=True))  # backward may write to it
             grads: Sequence[torch.Tensor | None] = [None] * len(leaves)
             if roots and leaves:
                 grads = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
@@ -151,6 +163,8 @@ class ExternalOp:
                     target.zero_()
                 else:
                     copy_(target, grad.to_dense(), non_blocking=target.is_cuda and grad.is_cuda)
+            if call is not None:
+                call.answered = True
 
     def _uses_own(self, params: Arrays) -> bool:
         """Whether a call reads tensors of the module's, which were written on PyTorch's stream."""
@@ -170,7 +184,7 @@ class ExternalOp:
 
     def _borrow_arguments(
         self, inputs: Arrays, params: Arrays, device: torch.device
-    ) -> tuple[_Named, _Named]:
+    ) -> tuple[_Named, _Named, history.Arrays]:
         xs = {f"inputs[{index}]": borrow(x) for index, x in enumerate(_as_list(inputs))}
         own = list(self.module.named_parameters())
         params = [None] * len(own) if params is None else self._in_order("params", params)
@@ -183,47 +197,65 @@ class ExternalOp:
         for name, tensor in (xs | weights).items():
             if tensor.device != device:
                 raise ValueError(f"{name} is on device {tensor.device}, but inputs[0] on {device}.")
-        return xs, weights
+        given = [*_as_list(inputs), *_as_list(params)]
+        return xs, weights, history.Arrays(given, [*(xs | weights).values()])
 
-    def _call(self, xs: _Named, weights: _Named, buffers: _Named) -> list[torch.Tensor]:
-        signature = tuple((tuple(x.shape), x.dtype) for x in xs.values())
-        modes = tuple(module.training for module in self.module.modules())
-        # What the caller gave is never overwritten: an in-place module gets a copy.
+    def _writes(self, signature: Signature, setting: Setting) -> Writes:
+        """Where the module cannot be rehearsed, it is taken to write to everything."""
+        key = signature, setting.attributes, torch.is_grad_enabled()
+        if (found := self._rehearsals.get(key)) is None:
+            found = Writes([True] * (len(signature) + len(self.param_names)), True)
+            if len(self._rehearsals) < _MOST_REHEARSALS:
+                with contextlib.suppress(Exception):  # not all can be copied, or run without values
+                    found = rehearsal.writes(self.module, signature)
+                self._rehearsals[key] = found
+        training = any(module.training for module in self.module.modules())
+        return found._replace(buffers=found.buffers or training)
+
+    def _run(
+        self, xs: _Named, weights: _Named, buffers: _Named, writes: Writes
+    ) -> tuple[list[torch.Tensor], module_state.RandomStates]:
+        """The results, and the states that random numbers were drawn from. Updates `buffers`."""
+        # What the caller gave is never overwritten: an in-place module gets a copy. A write that
+        # the rehearsal missed could crash on read-only memory, so that is always copied.
         arguments = [
-            tensor.clone() if overwritten else tensor
-            for tensor, overwritten in zip(
-                (xs | weights).values(), self._overwrites(signature, modes)
-            )
+            tensor.clone() if overwritten or is_read_only(tensor) else tensor
+            for tensor, overwritten in zip((xs | weights).values(), writes.arguments)
         ]
         tensors = dict(zip(self.param_names, arguments[len(xs) :])) | buffers
+        states = module_state.random_states(self.module)
         result = torch.func.functional_call(self.module, tensors, tuple(arguments[: len(xs)]))
-        return as_outputs(result)
+        buffers.update({name: tensors[name] for name in buffers})  # those that it assigned
+        return as_outputs(result), module_state.moved_on(states)
 
-    def _remember(self, key: tuple[Any, ...], state: _State) -> None:
-        self._states.pop(key, None)
-        self._states[key] = state
-        if len(self._states) > REMEMBERED_CALLS:
-            del self._states[next(iter(self._states))]
+    def _replay(
+        self, xs: _Named, weights: _Named, device: torch.device, call: Call | None, now: Setting
+    ) -> list[torch.Tensor]:
+        setting, states = (call.setting, call.drawn) if call else (now, {})
+        before = dict(self.module.named_buffers()) | (call.buffers if call else {})
+        buffers = {name: x.to(device, copy=True) for name, x in before.items()}
+        with (
+            module_state.revisiting(self.module, setting.attributes, states),
+            torch.autocast(device.type, setting.autocast, enabled=setting.autocast is not None),
+        ):
+            writes = self._writes(_signature(xs), setting)
+            results, drawn = self._run(xs, weights, buffers, writes)
+        read = before.keys() - setting.unread_buffers if writes.buffers else ()
+        if call is None and (
+            drawn or not history.same_values({n: before[n] for n in read}, buffers)
+        ):
+            raise ValueError(
+                f"None of the last {history.REMEMBERED_CALLS} forward calls had these input "
+                "values, and the gradient depends on that call's random numbers or buffers. Give "
+                "backward the inputs of its forward, or pass call=, as returned by that forward."
+            )
+        return results
 
-    def _replay(self, xs: _Named, weights: _Named, device: torch.device) -> list[torch.Tensor]:
-        # If the caller has moved its inputs since, the latest call is the best guess.
-        state = self._states.get(_identify(xs)) or next(reversed(self._states.values()), None)
-        buffers = dict(self.module.named_buffers()) | (state.buffers if state else {})
-        buffers = {name: x.to(device, copy=True) for name, x in buffers.items()}
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            if state is not None:
-                torch.set_rng_state(state.host_rng)
-                if state.device_rng is not None and device.type == "cuda":
-                    torch.cuda.set_rng_state(state.device_rng, device)
-            return self._call(xs, weights, buffers)
 
-
-def _overwrites(module: nn.Module, signature: Signature, modes: tuple[bool, ...]) -> list[bool]:
-    """For each input, then each parameter. `modes` only keys the cache."""
-    try:
-        return rehearse(module, signature, _META).overwrites
-    except Exception:  # not every module can be copied, or run without values
-        return [True] * (len(signature) + len(list(module.parameters())))
+def _reseed_cudnn_dropout(module: nn.Module, device: torch.device) -> None:
+    """Recurrent layers keep a random state of their own, until the generator's is set."""
+    if device.type == "cuda" and any(isinstance(each, nn.RNNBase) for each in module.modules()):
+        torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
 
 
 @contextlib.contextmanager
@@ -267,8 +299,8 @@ def _match(
     return [(name, given[name], other) for name, other in named if name in given]
 
 
-def _identify(xs: _Named) -> tuple[Any, ...]:
-    return tuple((x.data_ptr(), x.shape) for x in xs.values())
+def _signature(xs: _Named) -> Signature:
+    return tuple((tuple(x.shape), x.dtype) for x in xs.values())
 
 
 def _check_count(kind: str, arrays: Arrays, expected: int) -> None:

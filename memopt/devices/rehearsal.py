@@ -1,21 +1,44 @@
 """Learns what a module does to inputs of given shapes, without disturbing the module."""
 
+import contextlib
 import copy
-import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from .. import module_state
 from .. import torch_internals as internals
 from ..driver import install
 
 Signature = tuple[tuple[tuple[int, ...], torch.dtype], ...]  # each input's shape and dtype
 
 
-class Rehearsal(NamedTuple):
-    shapes: list[tuple[int, ...]]
-    overwrites: list[bool]  # for each input, then each parameter
+class Writes(NamedTuple):
+    arguments: list[bool]  # for each input, then each parameter
+    buffers: bool
+
+
+class _Watcher(internals.TorchDispatchMode):
+    """Notes the storages that are written to. Versions would miss what goes through `.data`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: set[torch.UntypedStorage] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result, written = op(*args, **kwargs), []
+        if internals.mutates(op):
+            given = internals.leaves((args, kwargs))
+            written = [x for x in given if x is result] or given
+        elif internals.argument(op, args, kwargs, "training"):  # batch norm does not declare it
+            written = [
+                internals.argument(op, args, kwargs, f"running_{n}") for n in ("mean", "var")
+            ]
+        self.storages.update(x.untyped_storage() for x in written if isinstance(x, torch.Tensor))
+        return result
 
 
 def as_outputs(result: Any) -> list[torch.Tensor]:
@@ -26,24 +49,40 @@ def as_outputs(result: Any) -> list[torch.Tensor]:
     return outputs
 
 
-def rehearse(module: nn.Module, signature: Signature, device: torch.device) -> Rehearsal:
-    """Run a copy of the module on zeros. On the meta device that takes no memory."""
-    with torch.inference_mode(False), torch.no_grad():  # inference tensors count no versions
-        twins: dict[int, Any] = {}
-        for old in module.parameters():
-            twins[id(old)] = nn.Parameter(old.to(device, copy=True), requires_grad=False)
-        for buffer in module.buffers():
-            twins[id(buffer)] = buffer.to(device, copy=True)
-        twin = copy.deepcopy(module, twins)
-        for part in twin.modules():  # planning a rehearsal would be wasted, and warn on meta
-            if (optimized := install.installed(part)) is not None:
-                install.uninstall(optimized)
-        inputs = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in signature]
-        watched = list(itertools.chain(inputs, twin.parameters()))
-        before = [internals.version(tensor) for tensor in watched]
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            outputs = as_outputs(twin(*inputs))
-    return Rehearsal(
-        [tuple(output.shape) for output in outputs],
-        [internals.version(tensor) != old for tensor, old in zip(watched, before)],
-    )
+def output_shapes(
+    module: nn.Module, signature: Signature, device: torch.device
+) -> list[tuple[int, ...]]:
+    with _stand_ins(module, signature, device) as (twin, inputs), torch.no_grad():
+        return [tuple(output.shape) for output in as_outputs(twin(*inputs))]
+
+
+def writes(module: nn.Module, signature: Signature) -> Writes:
+    with _stand_ins(module, signature, torch.device("meta")) as (twin, inputs):
+        arguments = [x.untyped_storage() for x in (*inputs, *twin.parameters())]
+        buffers = {x.untyped_storage() for x in twin.buffers()}
+        states = module_state.random_states(twin)
+        with _Watcher() as watcher:
+            twin(*inputs)
+        # On meta tensors only Python's and NumPy's numbers are drawn, which may choose a branch.
+        written = {*arguments, *buffers} if module_state.moved_on(states) else watcher.storages
+    now = {x.untyped_storage() for x in twin.buffers()}
+    return Writes([storage in written for storage in arguments], now != buffers - written)
+
+
+@contextlib.contextmanager
+def _stand_ins(
+    module: nn.Module, signature: Signature, device: torch.device
+) -> Iterator[tuple[nn.Module, list[torch.Tensor]]]:
+    """A copy of the module, and zeros to run it on. On the meta device they take no memory."""
+    twins: dict[int, Any] = {}
+    for old in module.parameters():
+        twins[id(old)] = nn.Parameter(old.detach().to(device, copy=True), requires_grad=False)
+    for buffer in module.buffers():
+        twins[id(buffer)] = buffer.detach().to(device, copy=True)
+    twin = copy.deepcopy(module, twins)
+    for part in twin.modules():  # planning a rehearsal would be wasted, and warn on meta
+        if (optimized := install.installed(part)) is not None:
+            install.uninstall(optimized)
+    inputs = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in signature]
+    with module_state.revisiting(twin, (), {}):
+        yield twin, inputs
