@@ -54,7 +54,7 @@ def optimize(
         sharing: "packed", "module_type" or "none".
         inplace: Whether kernels may overwrite their inputs.
         offload: Whether saved tensors may be parked in pinned host memory. True allows a
-            quarter of the machine's memory; bytes, or a size such as "8GiB", set the cap.
+            quarter of this process's share; bytes, or a size such as "8GiB", set the cap.
         mode: Plan "training" or "inference" now. None follows the model and the grad mode.
         remove_grads: For inference: drop `.grad` and freeze the parameters until `restore`.
         kernels: "auto", "triton" or "torch".

@@ -382,16 +382,28 @@ def _anchor(device: torch.device) -> torch.Tensor:
     return torch.empty(1, device=device)
 
 
+def _over_nothing(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    # A storage of no bytes would be traced as one, so this claims a size, at a dummy's address.
+    address, nbytes = _anchor(device).data_ptr(), like.untyped_storage().nbytes()
+    storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    tensor = torch.empty(0, dtype=like.dtype, device=device)
+    return tensor.set_(storage, int(like.storage_offset()), like.shape, like.stride())
+
+
+def hollow(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A plain tensor with no memory behind it. It can be traced, and to read it raises."""
+    tensor = _over_nothing(like, device)
+    storage = tensor.untyped_storage()._cdata
+    torch._C._set_storage_data_ptr_access_error_msg(storage, "memopt's example has no values")
+    return tensor
+
+
 def hollow_example(fake: torch.Tensor) -> torch.Tensor:
     """Inside a Dynamo backend: a plain tensor like this input, with no memory behind it.
 
     It can be traced. To read it is to crash.
     """
-    # A storage of no bytes would be traced as one, so this claims a size, at a dummy's address.
-    address, nbytes = _anchor(fake.device).data_ptr(), fake.untyped_storage().nbytes()
-    storage = torch._C._construct_storage_from_data_pointer(address, fake.device, nbytes)
-    tensor = torch.empty(0, dtype=fake.dtype, device=fake.device)
-    tensor.set_(storage, int(fake.storage_offset()), fake.shape, fake.stride())
+    tensor = _over_nothing(fake, fake.device)
     if isinstance(fake, torch.nn.Parameter):
         tensor = torch.nn.Parameter(tensor, fake.requires_grad)
     elif fake.is_leaf:

@@ -8,8 +8,10 @@ from networks import network
 from torch import nn
 
 import memopt
-from memopt.driver.examples import shapes_of
+from memopt.driver.examples import Example, example_for, shapes_of
+from memopt.driver.manager import Manager
 from memopt.driver.options import Options
+from memopt.driver.rehearsal import rehearse
 from memopt.plan.budget import Budget
 
 SIZE = (4, 3, 8, 8)
@@ -126,3 +128,44 @@ def test_planning_fills_no_batch(monkeypatch):
     for rows in (2, 1 << 18):
         memopt.optimize(nn.Linear(1024, 1), (rows, 1024))
     assert resident[1] - resident[0] < 256 << 20
+
+
+@pytest.mark.gpu
+def test_planning_allocates_no_batch_on_the_gpu():
+    model, size = nn.PReLU().cuda(), (1 << 18, 1024)
+    example = example_for(model, size, None, None)
+    assert example.hollow and example.args[0].is_cuda
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert rehearse(model, Manager(Options()), example, None).graphs
+    assert torch.cuda.max_memory_allocated() - before < 64 << 20
+
+
+class Reading(nn.Linear):
+    def forward(self, x):
+        return super().forward(self.before(x))
+
+
+def breaking(x):
+    y = x.sin()
+    torch._dynamo.graph_break()
+    return y + x
+
+
+@pytest.mark.filterwarnings("ignore::memopt.MemoptWarning")
+@pytest.mark.parametrize(
+    "before", [torch.sin, breaking, torch.compiler.disable(torch.cos), lambda x: x + x.max().item()]
+)
+def test_a_large_batch_is_filled_only_if_the_model_must_run(device, before, monkeypatch):
+    monkeypatch.setattr("memopt.driver.examples._FILLED_BYTES", 0)
+    filled, fill = [], Example.filled
+    monkeypatch.setattr(Example, "filled", lambda self: filled.append(self) or fill(self))
+    model, x = Reading(8, 8, device=device), torch.randn(4, 8, device=device)
+    model.before = before
+    expected = model(x)
+    plans = memopt.status(memopt.optimize(model, (4, 8))).plans
+    assert plans and len(filled) == (before is not torch.sin)
+    torch.testing.assert_close(model(x), expected)
+    assert before is not torch.sin or memopt.status(model).plans == plans
+    with pytest.raises(ValueError, match=r"fails on input_size=\(4, 7\): .*cannot be multiplied"):
+        memopt.optimize(model, (4, 7))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .. import host_memory
+from .. import torch_internals as internals
 from ..sizes import format_bytes, parse_shape
 from ..strides import is_channels_last
 
@@ -18,6 +19,7 @@ _FORMS = "a shape such as (32, 3, 224, 224), a list of shapes, or an int S for S
 # A step a hundred thousand times the size of such inputs still counts its bytes in 64 bits.
 MOST_ELEMENTS = 1 << 44
 MOST_DIMENSIONS = 32
+_FILLED_BYTES = 16 << 20  # up to this, real zeros cost less than the chance of a second rehearsal
 
 Make = Callable[[torch.Tensor, torch.device], torch.Tensor]  # one like a meta tensor, on a device
 
@@ -27,6 +29,10 @@ class Example(NamedTuple):
     kwargs: dict[str, Any]
     description: str
     names_batch: bool = True
+    hollow: bool = False  # some of `args` have no memory, and raise if they are read
+
+    def filled(self) -> "Example":
+        return self._replace(args=tuple(_zeros(x, x.device) for x in self.args), hollow=False)
 
 
 def _is_size(value: Any) -> bool:
@@ -78,9 +84,17 @@ def _too_large(like: torch.Tensor, device: torch.device) -> ValueError:
     )
 
 
-def zeros(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _is_worth_hollowing(like: torch.Tensor, device: torch.device) -> bool:
+    return like.nbytes > _FILLED_BYTES and device.type in ("cpu", "cuda")
+
+
+def _stand_in(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     if like.nbytes > capacity(device):
         raise _too_large(like, device)
+    return (internals.hollow if _is_worth_hollowing(like, device) else _zeros)(like, device)
+
+
+def _zeros(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type != "cpu":
         return blank(like, device).zero_()
     try:  # NumPy's zeros take no memory until they are written
@@ -103,7 +117,7 @@ def _input_for(model: nn.Module, shape: tuple[int, ...], make: Make) -> torch.Te
 
 
 def example_for(
-    model: nn.Module, input_size: Any, inputs: Any, kwargs: Any, make: Make = zeros
+    model: nn.Module, input_size: Any, inputs: Any, kwargs: Any, make: Make = _stand_in
 ) -> Example | None:
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(
@@ -113,9 +127,9 @@ def example_for(
         if inputs is not None:
             raise ValueError("Give either input_size or example_inputs, not both")
         args = tuple(_input_for(model, shape, make) for shape in shapes_of(input_size))
-        return Example(
-            args, dict(kwargs or {}), f"input_size={input_size!r}", not _is_size(input_size)
-        )
+        hollow = make is _stand_in and any(_is_worth_hollowing(x, x.device) for x in args)
+        description = f"input_size={input_size!r}"
+        return Example(args, dict(kwargs or {}), description, not _is_size(input_size), hollow)
     if inputs is None and kwargs is None:
         return None
     args = () if inputs is None else tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)

@@ -147,6 +147,9 @@ class Manager:
 
     def run(self, segment: Segment, inputs: Sequence[torch.Tensor], call: Call) -> Any:
         call.whole = segment.whole
+        if call.rehearsal and not segment.whole:
+            for each in filter(internals.is_plain, inputs):
+                each.data_ptr()  # a hollow example raises here, and not in the middle of a plan
         reason = None if segment.whole else reason_not_to_plan()
         reason = reason or segment.reason_in(inputs)
         graph = None if reason else self.planned(segment)

@@ -80,6 +80,13 @@ def rehearse(model: nn.Module, manager: Manager, example: Example, mode: str | N
     previous = vars(model).get("forward") if forward is None else forward.previous
     function, first = (previous, ()) if previous else (type(model).forward, (model,))
 
+    if example.hollow:  # enough for one whole graph, which is planned without being run
+        with untouched(model), in_mode(model, mode), contextlib.suppress(Exception):
+            call = manager.rehearse(model, function, (*first, *example.args), example.kwargs)
+            if call.whole:
+                return call
+        example = example.filled()
+
     def attempt() -> Call:
         try:
             return manager.rehearse(model, function, (*first, *example.args), example.kwargs)

@@ -13,7 +13,7 @@ from ...ir import View
 from .. import views
 from ..builder import Builder, accumulator
 from ..terms import Term, apply, term, varying
-from .registry import rule
+from .registry import only_backward_reads, rule
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ def _apply(b: Builder, x: View, mean: View, scale: View, bias: View | None) -> V
 def training(b: Builder, node: fx.Node, x: View, weight: Any, bias: Any, *rest: Any) -> Any:
     *running, is_training, momentum, eps = rest
     count = x.numel // max(1, x.shape[1])
-    if not b.can_fuse(x) or not is_training or count < 2:
+    if not b.can_fuse(x) or not is_training or count < 2 or not only_backward_reads(node, 1, 2):
         return None
     mean, m2 = (views.without(each, _other_dims(x)) for each in b.moments(x, _other_dims(x)))
     invstd = b.map(apply("rsqrt", term(m2) * varying(1 / count) + varying(eps)), mean.dtype)
@@ -56,7 +56,7 @@ def training(b: Builder, node: fx.Node, x: View, weight: Any, bias: Any, *rest: 
 @rule(aten._native_batch_norm_legit_no_training.default)
 def frozen(b: Builder, node: fx.Node, x: View, weight: Any, bias: Any, *rest: Any) -> Any:
     running_mean, running_var, _, eps = rest
-    if not b.can_fuse(x):
+    if not b.can_fuse(x) or not only_backward_reads(node, 1, 2):
         return None
     # Backward uses these copies, because a training call may update the buffers meanwhile.
     mean, invstd, scale = (b.new(x.shape[1:2], accumulator(x.dtype)) for _ in range(3))

@@ -10,7 +10,7 @@ from ...kernels.loop import MAX_ROW
 from .. import views
 from ..builder import Builder
 from ..terms import apply, term, varying
-from .registry import rule
+from .registry import only_backward_reads, rule
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ def _operands(x: View, groups: int, *vectors: View | None) -> tuple[View, list[i
 @rule(aten.native_group_norm.default)
 def forward(b: Builder, node: fx.Node, given: View, weight: Any, bias: Any, *rest: Any) -> Any:
     _, channels, pixels, groups, eps = rest
-    if not b.can_fuse(given) or channels // groups > MAX_ROW:
+    if not b.can_fuse(given) or channels // groups > MAX_ROW or not only_backward_reads(node, 1, 2):
         return None
     x, space, (weight, bias) = _operands(given, groups, weight, bias)
     means, m2s = b.moments(x, space)

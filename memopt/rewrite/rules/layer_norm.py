@@ -13,7 +13,7 @@ from ...kernels.loop import MAX_ROW
 from .. import views
 from ..builder import Builder
 from ..terms import Term, apply, term, varying
-from .registry import rule
+from .registry import only_backward_reads, rule
 
 aten = torch.ops.aten
 
@@ -37,7 +37,7 @@ def _affine(value: Term, weight: View | None, bias: View | None = None) -> Term:
 def layer_norm(
     b: Builder, node: fx.Node, x: View, features: Any, weight: Any, bias: Any, eps: float
 ) -> Any:
-    if (dims := _feature_dims(b, x, features)) is None:
+    if (dims := _feature_dims(b, x, features)) is None or not only_backward_reads(node, 1, 2):
         return None
     x, share = _in_rows(b, x, dims), varying(1 / math.prod(features))
     (total,) = b.across("sum", [term(x)], x, dims)

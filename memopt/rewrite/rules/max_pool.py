@@ -1,7 +1,6 @@
 """Max pooling with one-byte indices, where only its own backward reads them."""
 
 import math
-import operator
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from ... import strides as layouts
 from ...ir import View
 from ...kernels.max_pool import MAX_WINDOW, MaxPool, MaxPoolBackward, Pooling
 from ..builder import FLOATS, Builder
-from .registry import rule
+from .registry import only_backward_reads, rule
 
 aten = torch.ops.aten
 _BACKWARD = aten.max_pool2d_with_indices_backward.default
@@ -36,8 +35,7 @@ def forward(
     dilation: Any = 1,
     *_: Any,
 ) -> Any:
-    indices = [u for u in node.users if u.target is operator.getitem and u.args[1] == 1]
-    if any(user.target is not _BACKWARD for each in indices for user in each.users):
+    if not only_backward_reads(node, 1):
         return None
     if not b.can_fuse(x) or x.dtype not in FLOATS or len(x.shape) != 4:
         return None

@@ -15,6 +15,18 @@ RULES: dict[Any, list[Callable[..., Any]]] = {}  # tried in order
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def only_backward_reads(node: fx.Node, *results: int) -> bool:
+    """Whether these results go nowhere but to its own gradient, so their form is ours to choose."""
+    pending = [user for user in node.users if user.args[1] in results]
+    while pending:
+        for user in pending.pop().users:
+            if user.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+                pending.append(user)
+            elif "_backward" not in str(user.target):
+                return False
+    return True
+
+
 class Rounding(NamedTuple):
     """Which arguments ATen rounds to the result's dtype before it computes, by position or name.
 
