@@ -742,6 +742,22 @@ def _tensor_hooks_break_graphs() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _transposes_returned() -> Iterator[None]:
+    """torch 2.11 returns a new `weight.T`, whose hooks would miss the use of the graph's own."""
+    from torch._dynamo.variables import TensorVariable
+
+    def attribute(tensor: Any, tx: Any, name: str) -> Any:
+        result = stock(tensor, tx, name)
+        if name in ("T", "mT", "H", "mH", "real", "imag") and type(result) is TensorVariable:
+            result.source = None
+        return result
+
+    stock: Any = vars(TensorVariable).get("var_getattr")
+    with _replaced(TensorVariable, "var_getattr", attribute) if stock else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
@@ -770,6 +786,7 @@ def _our_settings() -> Iterator[None]:
             ignore_logging_functions=_IgnoredLogCalls(config.ignore_logging_functions),
         ),
         _tensor_hooks_break_graphs(),
+        _transposes_returned(),
     ):
         # The shapes that we see must not turn another compiler's graphs dynamic.
         shapes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)

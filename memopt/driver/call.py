@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from .. import host_memory
 from .. import torch_internals as internals
 from ..torch_internals import Obstacle
 from .planned import PlannedGraph
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
     from .manager import Manager
 
 Line = tuple[str, int]
+
+
+class Planned(BaseException):
+    """Ends a rehearsal at the point where the model would start to run."""
 
 
 @dataclass
@@ -38,8 +43,17 @@ class Call:
     own_nodes: int = 0  # autograd nodes made by planned graphs
     last_nodes: list[Any] = field(default_factory=list)  # autograd nodes that fed planned graphs
     undo: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # each with its old value
     handed_on: int = 0  # the most bytes of `results` that were alive when a graph started
     results: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
+
+    def starts_running(self) -> None:
+        """It is not one graph, so the model's own code will run, and may write to its weights."""
+        if self.rehearsal and self.module is not None and self.weights is None:
+            weights = [p.data for p in self.module.parameters() if internals.is_plain(p)]
+            if 2 * sum(weight.nbytes for weight in weights) > host_memory.available():
+                raise Planned  # the first real call finds the graphs instead
+            self.weights = [(w, w.to("cpu", copy=True)) for w in weights if not w.is_meta]
 
     @functools.cached_property
     def signature(self) -> Hashable:

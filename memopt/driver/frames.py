@@ -60,6 +60,8 @@ class Frames:
             current().obstacles.append(Obstacle(reason, user_line()))
 
     def _note(self, code: CodeType, obstacle: Obstacle) -> None:
+        if code is self.entry:
+            current().starts_running()
         if obstacle.reason:
             name = "the model" if code is self.entry else code.co_qualname
             reason = f"Dynamo skips {name}: {obstacle.reason}"

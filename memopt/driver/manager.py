@@ -14,7 +14,7 @@ from .. import torch_internals as internals
 from ..errors import BudgetError
 from ..plan.budget import Budget
 from . import share_keys
-from .call import Call, Line, current, making, user_line
+from .call import Call, Line, Planned, current, making, user_line
 from .division import Division
 from .frames import Frames
 from .gaps import Gaps
@@ -22,10 +22,6 @@ from .ledger import Ledger, Status
 from .options import Options
 from .planned import PlannedGraph
 from .segment import Segment
-
-
-class Planned(BaseException):
-    """Ends a rehearsal at the point where the model would start to run."""
 
 
 def _enter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -100,6 +96,9 @@ class Manager:
                 while call.undo:
                     tensor, before = call.undo.pop()
                     tensor.copy_(before)
+                for weight, before in call.weights or ():
+                    if not weight.cpu().equal(before):
+                        weight.copy_(before)
         return call
 
     def _make(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

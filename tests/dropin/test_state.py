@@ -126,7 +126,7 @@ def test_noise_drawn_in_a_custom_backward(pair):
 
 
 @pytest.mark.may_run_eagerly
-@pytest.mark.parametrize("change", ["momentum", "resize", "generator"])
+@pytest.mark.parametrize("change", ["momentum", "in place", "resize", "generator"])
 def test_discovery_leaves_weights_buffers_and_generators_alone(pair, change):
     class Stateful(MLP):
         def __init__(self):
@@ -138,6 +138,8 @@ def test_discovery_leaves_weights_buffers_and_generators_alone(pair, change):
         def update(self):
             if change == "momentum":  # as MoCo does
                 self.last.weight.data = self.last.weight.data * 0.9
+            elif change == "in place":
+                self.last.weight.data.mul_(0.9)
             elif change == "resize":  # as quantization's observers do
                 self.seen.resize_(4).fill_(1)
             return torch.rand(6, generator=self.generator) * (change == "generator")
