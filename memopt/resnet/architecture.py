@@ -32,7 +32,7 @@ class Architecture:
     @classmethod
     def from_weights(cls, state: dict[str, Any]) -> "Architecture | None":
         """The ResNet that these names and shapes suggest. Loading them is the proof."""
-        if "conv1.weight" not in state or "fc.weight" not in state:
+        if "conv1.weight" not in state or getattr(state.get("fc.weight"), "ndim", 0) != 2:
             return None
         blocks = [name for name in state if re.fullmatch(r"layer\d\.\d+\.conv1\.weight", name)]
         family = "imagenet" if "layer4.0.conv1.weight" in state else "cifar"

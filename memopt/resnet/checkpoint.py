@@ -13,6 +13,7 @@ from memopt.resnet.architecture import Architecture
 from memopt.resnet.files import read_tensors
 from memopt.resnet.options import PathLike
 from memopt.resnet.preprocess import Preprocess
+from memopt.resnet.state_dicts import find_state, unwrappings
 
 FORMAT = "memopt.resnet"
 FORMAT_VERSION = 1
@@ -144,16 +145,6 @@ def read_weights(location: PathLike) -> Weights:
     if _is_ours(record):
         checkpoint = _parse(path, record)
         return Weights(path, checkpoint.state_dict, checkpoint.architecture, checkpoint)
-    state = _unwrap(record)
-    if not any(isinstance(value, Tensor) for value in state.values()):
-        raise ValueError(f"{path} holds no model weights.")
-    return Weights(path, state, Architecture.from_weights(state), None)
-
-
-def _unwrap(record: dict[str, Any]) -> dict[str, Any]:
-    """Undo what training scripts, DDP and torch.compile put around a state dict."""
-    for key in ("state_dict", "model", "model_state_dict"):
-        if isinstance(record.get(key), dict):
-            record = record[key]
-            break
-    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(k)): v for k, v in record.items()}
+    state = find_state(record, path)
+    architectures = map(Architecture.from_weights, unwrappings(state))
+    return Weights(path, state, next(filter(None, architectures), None), None)

@@ -9,6 +9,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from memopt.terminal import printable
+
 _FIGURES = {
     "loss": "loss {:.3f}",
     "top1": "top-1 {:.2f}%",
@@ -20,7 +22,7 @@ _REFRESH_SECONDS = 0.5  # reading the figures waits for the GPU
 
 
 def notice(message: str) -> None:
-    print(f"memopt: {message}", file=sys.stderr, flush=True)
+    print(f"memopt: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def describe(figures: Mapping[str, Any], gap: str = "  ") -> str:

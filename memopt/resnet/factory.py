@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import importlib.util
 import inspect
 import os
 import sys
@@ -66,7 +67,9 @@ def _resolve(name: str) -> object:
     module_name, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in f"{module_name}.{attribute}".split(".")):
         raise ValueError(f"{name!r} is not of the form package.module:function.")
-    if os.getcwd() not in sys.path:
+    package = module_name.partition(".")[0]
+    found = package in sys.modules or importlib.util.find_spec(package)
+    if not found and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # `python -m memopt` looks there; the script should too
     try:
         module = importlib.import_module(module_name)

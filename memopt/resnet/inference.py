@@ -12,8 +12,10 @@ from torchvision.models import ResNet50_Weights
 from memopt.devices import extract
 from memopt.resnet.checkpoint import read_weights
 from memopt.resnet.data.batches import prefetch
+from memopt.resnet.data.decoding import UnreadableImage
 from memopt.resnet.data.feed import default_workers
-from memopt.resnet.data.images import UnreadableImage, images_under, read_image
+from memopt.resnet.data.images import read_image
+from memopt.resnet.data.listing import Listing, list_images
 from memopt.resnet.data.transforms import centre_crop
 from memopt.resnet.display import count_skipped, notice, progress_bar
 from memopt.resnet.machine import place
@@ -41,7 +43,7 @@ def load_classifier(location: str, net_type: str | None, n_gpu: int | None) -> C
     saved = weights.checkpoint
     if saved is not None and saved.architecture.dense:
         raise ValueError(f"{weights.path} is a segmentation network, not a classifier.")
-    given = {"net_type": net_type, "n_gpu": n_gpu, "precision": "single", "cudnn": "default"}
+    given = {"net_type": net_type, "n_gpu": n_gpu, "precision": "single"}
     options = from_record(saved.options if saved else {}, given | {"n_classes": None})
     network, architecture = assemble(options, weights)
     place(network, options)
@@ -55,16 +57,17 @@ def load_classifier(location: str, net_type: str | None, n_gpu: int | None) -> C
     return Classifier(network, default_preprocess("imagenet", "imagenet"), classes)
 
 
-def find_images(locations: Sequence[str]) -> list[Path]:
+def find_images(locations: Sequence[str]) -> Listing:
     """A file is taken whatever its name; a folder is searched."""
-    found = []
+    found = Listing()
     for path in map(Path, locations):
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist.")
-        images = images_under(path) if path.is_dir() else [path]
-        if not images:
-            raise ValueError(f"{path} holds no images.")
-        found += images
+        listing = list_images(path) if path.is_dir() else Listing([path])
+        if not listing.images:
+            raise ValueError(listing.explain(f"{path} holds no images"))
+        found.images.extend(listing.images)
+        found.notices.extend(listing.notices)
     return found
 
 
@@ -80,17 +83,20 @@ class _Crops(Dataset[Tensor | str]):
 
     def __getitem__(self, index: int) -> Tensor | str:
         try:
-            return centre_crop(read_image(self.paths[index]), self.preprocess)
+            return centre_crop(read_image(self.paths[index], self.preprocess.size), self.preprocess)
         except UnreadableImage as error:
             return str(error)
 
 
 def apply(
-    classifier: Classifier, paths: list[Path], batch_size: int
+    classifier: Classifier, listing: Listing, batch_size: int
 ) -> tuple[list[Path], np.ndarray]:
     """The readable files, and the classifier's output for each."""
     if batch_size < 1:
         raise ValueError(f"--batch-size must be at least 1, not {batch_size}.")
+    for message in listing.notices:
+        notice(message)
+    paths = listing.images
     workers = default_workers() if len(paths) > batch_size else 0
     crops = prefetch(_Crops(paths, classifier.preprocess), workers, pin=False)
     readable: list[Path] = []
@@ -99,16 +105,25 @@ def apply(
         with progress_bar("Images", len(paths), dict) as advance:
             for path, crop in zip(paths, crops):
                 advance()
-                if isinstance(crop, str):
-                    notice(f"skipped {crop}")
-                else:
+                if not isinstance(crop, str):
                     readable.append(path)
                     yield crop
+                elif len(paths) == 1:
+                    raise ValueError(f"None of the images is readable: {crop}.")
+                else:
+                    notice(f"skipped {crop}")
         if not readable:
             raise ValueError("None of the images is readable.")
 
     scale, shift = classifier.preprocess.affine()
     outputs = extract(classifier.network, pixels(), batch_size, scale=scale, shift=shift)
+    outputs = np.asarray(outputs)
+    # A row's maximum lets through the -inf of a class that the network rules out.
+    finite = np.isfinite(outputs.reshape(len(outputs), -1).max(1))
+    if not finite.all():
+        raise ValueError(
+            f"The network gives NaN or infinity for {readable[finite.argmin()]}: use other weights."
+        )
     if len(readable) < len(paths):
         notice(count_skipped(len(paths) - len(readable)))
-    return readable, np.asarray(outputs)
+    return readable, outputs

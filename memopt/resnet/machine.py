@@ -36,10 +36,17 @@ class Placement:
         return torch.empty(shape, dtype=dtype, device=self.device, memory_format=self.memory_format)
 
 
+def set_cudnn_mode(mode: str | None) -> None:
+    """None is "fastest", unless the program has asked PyTorch for determinism."""
+    cudnn = torch.backends.cudnn
+    if mode is None and (cudnn.deterministic or torch.are_deterministic_algorithms_enabled()):
+        return
+    cudnn.benchmark = mode in (None, "fastest")
+    cudnn.deterministic = mode == "deterministic"
+
+
 def place(model: nn.Module, options: Options) -> Placement:
-    """Move the network to its device, and set cuDNN's mode."""
-    torch.backends.cudnn.benchmark = options.cudnn == "fastest"
-    torch.backends.cudnn.deterministic = options.cudnn == "deterministic"
+    """Move the network to its device."""
     device = pick_device(options)
     model.to(device)
     # A user's network may call .view, which channels-last activations would break.

@@ -1,15 +1,19 @@
 """Assembling a network from options and, perhaps, a file."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from memopt.resnet.architecture import Architecture
 from memopt.resnet.checkpoint import Weights, read_resume, read_weights
 from memopt.resnet.factory import call_factory
+from memopt.resnet.files import unsafe
 from memopt.resnet.models import classifier
 from memopt.resnet.options import Options, is_factory
+from memopt.resnet.state_dicts import foreign_origin, unwrappings
 
 
 def read_start(options: Options) -> Weights | None:
@@ -23,7 +27,7 @@ def assemble(options: Options, start: Weights | None) -> tuple[nn.Module, Archit
     resets = options.reset_classifier and options.resume is None
     if resets and options.n_classes is None:
         raise ValueError("reset_classifier needs n_classes.")
-    architecture = _choose(options, start)
+    architecture = choose_architecture(options, start)
     if is_factory(architecture.net_type):
         asked = replace(options, depth=architecture.depth, n_classes=architecture.n_classes)
         model = call_factory(architecture.net_type, asked)
@@ -32,11 +36,14 @@ def assemble(options: Options, start: Weights | None) -> tuple[nn.Module, Archit
     if options.precision == "double":
         model.double()  # before loading, which would round to the parameters' type
 
+    by_design = not_finite(model) if is_factory(architecture.net_type) else []
     if start is not None:
         _load(model, start)
     if resets and options.n_classes is not None:
         name, old = last_linear(model)
         model.set_submodule(name, classifier(old.in_features, options.n_classes).to(old.weight))
+    if start is not None and (broken := not_finite(model, by_design)):
+        raise ValueError(f"{start.path} has NaN or infinity in {broken[0]}: use other weights.")
     _, last = last_layer(model)
     if isinstance(last, nn.Linear):
         architecture = replace(architecture, n_classes=last.out_features)
@@ -49,7 +56,20 @@ def assemble(options: Options, start: Weights | None) -> tuple[nn.Module, Archit
     return model, architecture
 
 
-def _choose(options: Options, start: Weights | None) -> Architecture:
+def not_finite(model: nn.Module, by_design: Collection[str] = ()) -> list[str]:
+    """The saved tensors that hold NaN or infinity, except those meant to, such as a mask."""
+    return [
+        name
+        for name, value in model.state_dict(keep_vars=True).items()
+        if isinstance(value, Tensor)
+        and name not in by_design
+        and not nn.parameter.is_lazy(value)
+        and value.is_floating_point()
+        and not (value if value.layout == torch.strided else value.to_dense()).isfinite().all()
+    ]
+
+
+def choose_architecture(options: Options, start: Weights | None) -> Architecture:
     asked = Architecture.from_options(options)
     if start is None:
         return asked
@@ -76,15 +96,21 @@ def _choose(options: Options, start: Weights | None) -> Architecture:
 
 
 def _load(model: nn.Module, start: Weights) -> None:
-    _match_classifier(model, start.state)
+    names = model.state_dict().keys()
+    state = max(unwrappings(start.state), key=lambda state: len(names & state.keys()))
+    if origin := foreign_origin(state):
+        raise unsafe(start.path, origin)
+    _match_classifier(model, state)
     own = model.state_dict()
-    problems = [f"{key} is unexpected" for key in start.state if key not in own]
+    problems = [f"{key} is unexpected" for key in state if key not in own]
     for key, value in own.items():
-        if key not in start.state:
+        if key not in state:
             if not key.endswith("num_batches_tracked"):  # older weights lack this counter
                 problems.append(f"{key} is missing")
+        elif isinstance(value, Tensor) and not isinstance(state[key], Tensor):
+            problems.append(f"{key} is not a tensor")
         elif isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            shape = tuple(getattr(start.state[key], "shape", ()))
+            shape = tuple(state[key].shape)
             if shape != value.shape:
                 problems.append(f"{key} has shape {shape}, not {tuple(value.shape)}")
     if problems:
@@ -93,7 +119,7 @@ def _load(model: nn.Module, start: Weights) -> None:
             f"{start.path} does not fit the network: {problems[0]}{more}. "
             "Name the factory that built it as net_type."
         )
-    model.load_state_dict(start.state)
+    model.load_state_dict(state)
 
 
 def _match_classifier(model: nn.Module, state: dict[str, Any]) -> None:

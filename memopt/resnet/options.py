@@ -12,6 +12,7 @@ from memopt.resnet.models import DATASETS, NET_TYPES, SHORTCUT_TYPES, check_choi
 PathLike = str | os.PathLike[str]
 CUDNN_MODES = ("fastest", "default", "deterministic")
 PRECISIONS = ("single", "double", "half", "bf16")
+MAX_IMAGE_SIZE = 8192
 
 _MINIMA = {
     "manual_seed": 0,
@@ -62,7 +63,7 @@ class Options:
 
     # Machine
     n_gpu: int | None = None
-    cudnn: str = "fastest"
+    cudnn: str | None = None  # "fastest", unless the program has asked for determinism
     precision: str = "single"
     n_threads: int | None = None
 
@@ -87,7 +88,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_choice("dataset", self.dataset, tuple(DATASETS))
-        check_choice("cudnn", self.cudnn, CUDNN_MODES)
+        if self.cudnn is not None:
+            check_choice("cudnn", self.cudnn, CUDNN_MODES)
         check_choice("precision", self.precision, PRECISIONS)
         if self.shortcut_type is not None:
             check_choice("shortcut_type", self.shortcut_type, SHORTCUT_TYPES)
@@ -97,6 +99,11 @@ class Options:
             value, default = getattr(self, name), getattr(Options, name)
             if value is not None or default is not None:
                 object.__setattr__(self, name, integer(name, value, least))
+        if (self.image_size or 0) > MAX_IMAGE_SIZE:
+            raise ValueError(
+                f"image_size {self.image_size} is too much to allocate: "
+                f"the limit is {MAX_IMAGE_SIZE}."
+            )
         for name in ("lr", "momentum", "weight_decay"):
             value = getattr(self, name)
             if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):

@@ -1,11 +1,13 @@
 """`setup`: from options to a network that is ready to train."""
 
+from dataclasses import replace
+
 from torch import Tensor, nn
 
 import memopt
 from memopt.resnet.blocks import PreactBlock
 from memopt.resnet.criterion import make_criterion
-from memopt.resnet.machine import place
+from memopt.resnet.machine import place, set_cudnn_mode
 from memopt.resnet.models import ResNet
 from memopt.resnet.network import assemble, read_start
 from memopt.resnet.options import Options, inherit_memory
@@ -22,7 +24,10 @@ def setup(options: Options) -> tuple[nn.Module, nn.Module]:
     start = read_start(options)
     if options.resume is not None and start is not None and start.checkpoint is not None:
         options = inherit_memory(options, start.checkpoint.options)
+        if options.ignore_label == Options.ignore_label:
+            options = replace(options, ignore_label=start.checkpoint.options["ignore_label"])
     model, architecture = assemble(options, start)
+    set_cudnn_mode(options.cudnn)
     place(model, options)
     if saves_memory(options):
         optimize(model, options)

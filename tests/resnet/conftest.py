@@ -64,6 +64,15 @@ def isolated(tmp_path, monkeypatch):
     cudnn.benchmark, cudnn.deterministic = before
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On networks this small, threads only wait for each other: up to ten times on a busy host."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def cli(capsys):
     return Cli(capsys)

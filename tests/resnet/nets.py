@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import torch
 from torch import nn
 
 
@@ -62,3 +63,31 @@ def linear(num_classes):
 
 def per_pixel(num_classes):
     return nn.Conv2d(3, num_classes, 1)
+
+
+class Spoiler(nn.Module):
+    """Overflows a statistic that the output does not show, or else the output when testing."""
+
+    def __init__(self, statistic):
+        super().__init__()
+        self.statistic = statistic
+        self.register_buffer("running_var", torch.ones(1))
+
+    def forward(self, x):
+        if self.statistic:
+            self.running_var *= 1e30
+        return x if self.training or self.statistic else x * torch.inf
+
+
+def bad_statistic(num_classes):
+    return nn.Sequential(Spoiler(statistic=True), *linear(num_classes))
+
+
+def bad_when_testing(num_classes):
+    return nn.Sequential(Spoiler(statistic=False), *linear(num_classes))
+
+
+def with_infinite_mask(num_classes):
+    net = tiny(num_classes)
+    net.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    return net

@@ -10,6 +10,8 @@ import pytest
 import torch
 import torchvision
 
+from memopt.resnet.training.trainer import Trainer
+
 TIMINGS = ("images_per_second", "peak_memory_bytes", "seconds")
 TINY = ("--net-type", "resnet.nets:tiny")
 NOISY = ("--net-type", "resnet.nets:noisy")
@@ -70,15 +72,25 @@ def test_a_checkpoint_loads_without_memopt(cli, quick):
     assert all(t.is_cpu and t.is_contiguous() for t in saved["state_dict"].values())
 
 
-def test_each_epoch_the_latest_and_the_best_are_kept(cli, quick):
-    cli.ok("train", *quick, "--n-epochs", 6)
+def test_each_epoch_the_latest_and_the_best_are_kept(cli, quick, monkeypatch):
+    """Of equal scores the lowest loss is the best, also across a resume."""
+    results = iter([(50, 0.1), (80, 0.9), (80, 0.5), (80, 0.6), (80, 0.4), (70, 0.1)])
+    monkeypatch.setattr(Trainer, "test", lambda _: dict(zip(("top1", "loss"), next(results))))
+    cli.ok("train", *quick, "--n-epochs", 3)
+    cli.ok("train", *quick, "--n-epochs", 6, "--resume", "checkpoints")
+    assert [entry["epoch"] for entry in cli.log() if entry["best"]] == [1, 2, 3, 5]
     files = contents("checkpoints")
-    scores = [entry["val_top1"] for entry in cli.log()]
-    best = scores.index(max(scores)) + 1
-    assert best < 6
-    assert files.pop("model_best.pt") == files[f"model_{best}.pt"]
+    assert files.pop("model_best.pt") == files["model_5.pt"]
     assert files.pop("latest.pt") == files["model_6.pt"]
     assert set(files) == {"log.jsonl", *(f"model_{epoch}.pt" for epoch in range(1, 7))}
+
+
+def test_a_latest_that_links_to_an_epoch_does_not_overwrite_it(cli, quick):
+    cli.ok("train", *quick, "--n-epochs", 1)
+    os.remove("checkpoints/latest.pt")
+    os.symlink("model_1.pt", "checkpoints/latest.pt")
+    cli.ok("train", *quick, "--resume", "checkpoints")
+    assert [load(f"checkpoints/{name}.pt")["epoch"] for name in ("model_1", "latest")] == [1, 2]
 
 
 def test_a_run_killed_while_saving_resumes_to_equal_an_unbroken_one(cli, python, quick):

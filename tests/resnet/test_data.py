@@ -10,13 +10,15 @@ import pytest
 import torch
 from PIL import Image
 from torchvision import tv_tensors
-from torchvision.datasets import CIFAR10, CIFAR100
+from torchvision.datasets import CIFAR10, CIFAR100, ImageFolder
 from torchvision.transforms import v2
 
-from memopt.resnet import Options
+from memopt.resnet import Options, setup
 from memopt.resnet.data.batches import Shard, TrainingBatches
 from memopt.resnet.data.datasets import load_data
-from memopt.resnet.data.images import UnreadableImage, read_image
+from memopt.resnet.data.decoding import UnreadableImage
+from memopt.resnet.data.images import read_image
+from memopt.resnet.data.listing import list_images
 from memopt.resnet.data.masks import read_class_list
 from memopt.resnet.data.transforms import Augment, Crop, Letterbox
 from memopt.resnet.preprocess import IMAGENET
@@ -80,6 +82,54 @@ def test_a_real_folder(photos):
     assert data.classes == ["blue", composed, "red"]
     assert len(data.train) == 3 * 8 + 2
     assert [label for _, label in labelled(data.val)] == [1, 1, 1, 2, 2, 2]
+
+
+def test_images_come_in_torchvisions_order(photos):
+    for name in ("red/a/z.png", "red/a b/1.png", "red/a/b/1.png", "red/z.png", "red 2/1.png"):
+        (photos / "train" / name).parent.mkdir(parents=True, exist_ok=True)
+        ORANGE.save(photos / "train" / name)
+    ours = load_data(Options(data=photos), None).train
+    assert ours.samples == ImageFolder(photos / "train").samples
+
+
+def test_all_that_is_passed_over_is_counted(cli, quick, photos):
+    (photos / "train/violet").mkdir()
+    for name in ("train/a.png", "train/b.png", "train/violet/1.tga", "val/red/1.tga"):
+        ORANGE.save(photos / name)
+    (photos / "train/red/download").touch()
+    (photos / "train/red/Thumbs.db").touch()
+    lines = cli.ok("train", *quick, "--n-epochs", 1).err.replace(f"{photos}/", "").splitlines()
+    assert [line.removeprefix("memopt: ") for line in lines] == [
+        "passed over 2 files without an image's extension (1 .tga, 1 none), "
+        "such as train/red/download",
+        "passed over 2 images outside the class folders, such as train/a.png",
+        "train has no image of the class violet",
+        "passed over 1 file without an image's extension (1 .tga): val/red/1.tga",
+    ]
+    for command in ("classify", "extract"):
+        assert "(1 .tga)" in cli.ok(command, "checkpoints", "photos/val", *quick[-2:]).err
+    assert "(1 .tga)" in cli.error("classify", "checkpoints", "photos/train/violet")
+
+
+@pytest.mark.parametrize(
+    ("link", "target"),
+    [("red/up", "."), ("red/up", ".."), ("red/up", "../.."), ("up", ".."), ("blue/a", "../red")],
+)
+def test_a_linked_folder_repeats_no_image(photos, link, target):
+    before = load_data(Options(data=photos), None)
+    (photos / "train" / link).symlink_to(target)
+    data = load_data(Options(data=photos), None)
+    assert (data.classes, data.train.samples) == (before.classes, before.train.samples)
+    assert data.notices == [
+        f"passed over 1 linked folder that would repeat images: {photos / 'train' / link}"
+    ]
+
+
+def test_a_link_to_a_folder_elsewhere_is_followed_once(photos):
+    Path("links").mkdir()
+    for name in "ab":
+        Path("links", name).symlink_to(photos / "val/red")
+    assert list_images(Path("links")).images == [Path(f"links/a/{i}.png") for i in range(3)]
 
 
 def test_a_test_needs_only_val_and_keeps_the_models_labels(cli, quick, photos):
@@ -245,6 +295,7 @@ def test_a_classifier_fine_tunes_into_a_segmentation_network(cli, scenes):
     [
         (Image.new("L", (32, 24), 7), "0.png has the label 7, but there are 2 classes"),
         (Image.new("RGB", (32, 24), "red"), "0.png is in colour"),
+        (Image.new("I;16", (32, 24), 300), "0.png has the label 300"),
         (None, "0.BMP has no mask"),
     ],
 )
@@ -253,6 +304,78 @@ def test_bad_masks(cli, scenes, mask, message):
     if mask:
         mask.save("scenes/val/masks/0.png")
     assert message in cli.error(*scenes, "--n-classes", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("0.jpg", {"quality": 100}),
+        ("0.png", {"format": "JPEG"}),
+        ("0.webp", {}),
+        ("0.tif", {"compression": "jpeg"}),
+        ("0.jp2", {"irreversible": True}),
+    ],
+)
+def test_a_lossy_mask_is_refused(cli, scenes, name, how):
+    Path("scenes/val/masks/0.png").unlink()
+    Image.new("L", (32, 24), 1).save(f"scenes/val/masks/{name}", **how)
+    assert f"{name} is in a lossy format" in cli.error(*scenes, "--n-classes", 256)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "how"),
+    [
+        ("0.webp", "L", {"lossless": True, "xmp": b"odd"}),
+        ("0.tif", "I", {"compression": "tiff_lzw"}),
+        ("0.tif", "F", {}),
+        ("0.png", "1", {}),
+        ("0.png", "LA", {}),
+    ],
+)
+def test_a_lossless_mask_keeps_its_labels(scenes, name, mode, how):
+    labels = np.tri(24, 32, dtype=np.uint8)
+    mask = Image.fromarray(labels > 0) if mode == "1" else Image.fromarray(labels).convert(mode)
+    Path("scenes/val/masks/0.png").unlink()
+    mask.save(f"scenes/val/masks/{name}", **how)
+    data = load_data(Options(dataset="segmentation", data="scenes"), None)
+    np.testing.assert_array_equal(data.val[0][1].numpy(), labels)
+
+
+def test_masks_that_were_altered_invent_no_classes(cli, scenes):
+    disc = Image.fromarray(np.hypot(*np.ogrid[-120:120, -160:160]) < 100).convert("L")
+    Path("scenes/val/masks/0.png").unlink()
+    for mask, message in (
+        (disc.resize((32, 24), Image.Resampling.BILINEAR), "many shades along its edges"),
+        (Image.new("F", (32, 24), 0.5), "values that are not labels"),
+        (Image.new("I", (32, 24), 2**31 - 1), "has the label 2147483647"),
+    ):
+        mask.save("scenes/val/masks/0.tif")
+        assert message in cli.error(*scenes)
+
+
+def test_masks_whose_palettes_were_renumbered_are_refused(cli, scenes):
+    for name, colours in (("0", [0, 0, 0, 0, 9, 0, 9, 0, 0]), ("1", [0, 0, 0, 9, 0, 0])):
+        mask = Image.fromarray(np.uint8(np.arange(24 * 32).reshape(24, 32) % (len(colours) // 3)))
+        mask.putpalette(colours)
+        mask.save(f"scenes/val/masks/{name}.png")
+    assert "(9, 0, 0) is the label 1 in scenes/val/masks/1.png, but 2" in cli.error(*scenes)
+
+
+def test_scenes_may_share_masks_and_a_spare_one_is_counted(scenes):
+    for kind in ("images", "masks"):
+        shutil.copytree(f"scenes/val/{kind}", f"scenes/train/{kind}/day")
+    shutil.copytree("scenes/val/images", "scenes/train/images/fog")
+    Path("scenes/train/masks/fog").symlink_to("day")
+    Path("scenes/val/images/0.BMP").unlink()
+    data = load_data(Options(dataset="segmentation", data="scenes"), None)
+    assert len(data.train) == 8 + 3 + 3
+    assert data.notices == ["passed over 1 mask without an image: scenes/val/masks/0.png"]
+
+
+def test_setup_resumes_with_the_runs_ignore_label(cli, scenes):
+    net = "resnet.nets:per_pixel"
+    cli.ok(*scenes, "--net-type", net, "--n-epochs", 1, "--ignore-label", 0)
+    assert setup(Options(resume="checkpoints", net_type=net))[1].ignore_index == 0
 
 
 def test_black_and_white_masks_are_not_taken_for_one_class(cli, scenes):

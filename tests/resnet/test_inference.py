@@ -6,7 +6,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from memopt.resnet import build
+from memopt.resnet import build, inference
 
 TINY = ("--net-type", "resnet.nets:tiny")
 
@@ -69,6 +69,8 @@ def test_bad_input_gets_one_line(cli, trained):
     assert "features.npz exists" in cli.error("extract", trained, image, *TINY)
     assert Path("features.npz").read_text() == "precious"
     assert "does not exist" in cli.error("extract", trained, image, *TINY, "-o", "gone/f.npz")
+    assert "end its name in .npz" in cli.error("extract", trained, image, *TINY, "-o", "f.csv")
+    assert "not an image" in cli.error("classify", trained, "features.npz", *TINY)
     assert "is a folder" in cli.error("extract", trained, image, *TINY, "-o", "photos")
     assert "gone.jpg does not exist" in cli.error("classify", trained, image, "gone.jpg", *TINY)
     assert "gone.pt does not exist" in cli.error("classify", "gone.pt", image)
@@ -80,6 +82,44 @@ def test_bad_input_gets_one_line(cli, trained):
     assert result.code == 1
     assert "None of the images is readable" in result.err
     assert not list(Path().glob("*none.npz*"))
+
+
+@pytest.mark.parametrize("command", ["classify", "extract"])
+def test_finite_weights_that_give_nan_are_refused(cli, photos, command):
+    state = build("resnet", "cifar10", 8).state_dict()
+    state["bn1.running_var"].fill_(-1)
+    torch.save(state, "bare.pt")
+    assert "gives NaN or infinity for photos/val" in cli.error(command, "bare.pt", "photos/val")
+    assert not Path("features.npz").exists()
+
+
+def test_extract_keeps_a_file_that_appeared_while_it_ran(cli, photos, monkeypatch):
+    def apply(*_):
+        Path("features.npz").write_text("precious")
+        return [], np.zeros((0, 64))
+
+    torch.save(build("resnet", "cifar10", 8).state_dict(), "bare.pt")
+    monkeypatch.setattr(inference, "apply", apply)
+    assert "features.npz exists" in cli.error("extract", "bare.pt", "photos/val")
+    assert Path("features.npz").read_text() == "precious"
+
+
+def test_control_characters_in_names_are_escaped(cli, quick, photos):
+    clear = "\x1b[2J"
+    for split in ("train", "val"):
+        folder = (photos / split / "red").rename(photos / split / clear)
+        (folder / "empty.png").touch()
+        (folder / "notes.txt").touch()
+    for words in (
+        ("train", *quick, "--save", clear),
+        ("classify", clear, "photos/val", *TINY),
+        ("extract", clear, "photos/val", *TINY, "-o", f"{clear}.npz"),
+    ):
+        result = cli.ok(*words)
+        for text in (result.out, result.err):
+            assert "\x1b" not in text
+            assert r"\x1b[2J" in text
+    assert f"photos/val/{clear}/0.png" in np.load(f"{clear}.npz")["paths"]
 
 
 @pytest.mark.pretrained

@@ -1,4 +1,5 @@
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -44,6 +45,25 @@ def test_cudnn_modes(mode, flags):
     assert (cudnn.benchmark, cudnn.deterministic) == flags
 
 
+def test_cudnn_is_fastest_unless_the_caller_wants_determinism(monkeypatch):
+    def flags_after_setup(deterministic):
+        cudnn.benchmark, cudnn.deterministic = False, deterministic
+        setup(Options(dataset="cifar10", depth=8))
+        return cudnn.benchmark, cudnn.deterministic
+
+    cudnn = torch.backends.cudnn
+    assert flags_after_setup(deterministic=False) == (True, False)
+    assert flags_after_setup(deterministic=True) == (False, True)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert flags_after_setup(deterministic=False) == (False, False)
+
+
+def test_an_installed_factory_leaves_the_import_path_alone():
+    before = sys.path.copy()
+    setup(Options(net_type="resnet.nets:tiny"))
+    assert sys.path == before
+
+
 @pytest.mark.parametrize(
     "bad",
     [
@@ -51,6 +71,7 @@ def test_cudnn_modes(mode, flags):
         {"precision": "quad"},
         {"net_type": "vgg"},
         {"batch_size": 0},
+        {"image_size": 8193},
         {"depth": "50"},
         {"lr": math.nan},
         {"lr": "0.1"},

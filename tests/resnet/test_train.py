@@ -147,12 +147,15 @@ def test_a_terminal_gets_a_progress_bar(cli, quick, monkeypatch):
         ("--net-type resnet.nets:broken", "Cannot make resnet.nets:broken: KeyError"),
         ("--net-type resnet.nets:greyscale", "fails on a batch of shape (8, 3, 16, 16)"),
         ("--net-type resnet.nets:frozen", "nothing can train"),
-        ("--image-size 100000000 --n-gpu 0", "allocate"),
+        ("--image-size 30000", "the limit is 8192"),
+        (f"--n-classes {10**14} --reset-classifier --net-type resnet.nets:two_outputs", "allocate"),
         ("--net-type nets/mine.py:net", "not of the form package.module:function"),
         ("--n-classes 2", "the data has 3 classes"),
         ("--n-gpu 64", "--n-gpu is 64, but this machine has"),
         ("--epoch-number 3", "past the last epoch, 2"),
         ("--lr 1e30", "diverged in epoch 1"),
+        ("--net-type resnet.nets:bad_statistic", "0.running_var is not finite"),
+        ("--net-type resnet.nets:bad_when_testing", "the validation loss is not finite"),
         ("--batch-size many", "invalid int value: 'many'"),
         ("-optnet yes", "expected true or false"),
         ("--batch 8", "unrecognized arguments: --batch 8 (see memopt train --help)"),
@@ -161,6 +164,19 @@ def test_a_terminal_gets_a_progress_bar(cli, quick, monkeypatch):
 def test_bad_input_gets_one_line(cli, quick, tmp_path, flags, message):
     assert message in cli.error("train", *quick, *flags.split())
     assert not list(tmp_path.glob("checkpoints/*.pt"))
+
+
+def test_a_test_whose_loss_is_not_finite_prints_no_score(cli, quick):
+    result = cli("train", *quick, "--net-type", "resnet.nets:bad_when_testing", "--test-only")
+    assert (result.code, result.out) == (1, "")
+    assert "The validation loss is nan" in result.err
+
+
+def test_a_buffer_that_is_meant_to_be_infinite_trains_and_resumes(cli, quick):
+    flags = ["train", *quick, "--net-type", "resnet.nets:with_infinite_mask"]
+    cli.ok(*flags, "--n-epochs", 1)
+    cli.ok(*flags, "--resume", "checkpoints")
+    assert load()["epoch"] == 2
 
 
 def test_the_traceback_is_there_on_request(cli, monkeypatch):

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from memopt.resnet.data.datasets import Samples
-from memopt.resnet.data.images import UnreadableImage
+from memopt.resnet.data.decoding import UnreadableImage
 
 Transform = Callable[[Image.Image, Any], tuple[Tensor, Tensor]]
 _PADDING = -1

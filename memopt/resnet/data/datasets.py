@@ -1,6 +1,6 @@
 """The training set, the validation set and the class names that the options ask for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.error import URLError
@@ -11,9 +11,11 @@ from PIL import Image
 from torchvision.datasets import CIFAR10, CIFAR100
 
 from memopt.resnet.data.folders import ClassFolders, class_names, subfolder
-from memopt.resnet.data.masks import CLASS_LIST, MaskFolders, read_class_list
+from memopt.resnet.data.masks import CLASS_LIST, MaskFolders, Survey, read_class_list, survey
 from memopt.resnet.extras import require
 from memopt.resnet.options import Options
+
+_MOST_UNLISTED_CLASSES = 1000
 
 
 class Samples(Protocol):
@@ -28,9 +30,12 @@ class Data:
     train: Samples | None  # None when only testing
     val: Samples
     classes: list[str]
+    notices: list[str] = field(default_factory=list)  # of files that were passed over
 
 
-def load_data(options: Options, known_classes: list[str] | None) -> Data:
+def load_data(
+    options: Options, known_classes: list[str] | None, input_size: int | None = None
+) -> Data:
     """`known_classes` are a loaded model's; a test then needs no `train/` to learn them from."""
     root = None if options.data is None else Path(options.data).expanduser()
     if options.dataset in ("cifar10", "cifar100"):
@@ -44,29 +49,38 @@ def load_data(options: Options, known_classes: list[str] | None) -> Data:
             f"--dataset {options.dataset} needs --data, a folder with train/ and val/."
         )
     if options.dataset == "segmentation":
-        return _segmentation(root, options, known_classes)
-    return _classification(root, options.test_only, known_classes)
+        return _segmentation(root, options, known_classes, input_size)
+    return _classification(root, options.test_only, known_classes, input_size)
 
 
-def _classification(root: Path, test_only: bool, known_classes: list[str] | None) -> Data:
+def _classification(
+    root: Path, test_only: bool, known_classes: list[str] | None, input_size: int | None
+) -> Data:
     if test_only:
-        val = subfolder(root, "val")
-        classes = known_classes or class_names(root / "train" if (root / "train").is_dir() else val)
-        return Data(None, ClassFolders(val, classes), classes)
-    train, val = subfolder(root, "train"), subfolder(root, "val")
-    classes = class_names(train)
-    return Data(ClassFolders(train, classes), ClassFolders(val, classes), classes)
+        folder = subfolder(root, "val")
+        named_in = root / "train" if (root / "train").is_dir() else folder
+        classes = known_classes or class_names(named_in)
+        val = ClassFolders(folder, classes, input_size)
+        return Data(None, val, classes, val.notices)
+    folders = subfolder(root, "train"), subfolder(root, "val")
+    classes = class_names(folders[0])
+    train, val = (ClassFolders(folder, classes, input_size) for folder in folders)
+    return Data(train, val, classes, train.notices + val.notices)
 
 
-def _segmentation(root: Path, options: Options, known_classes: list[str] | None) -> Data:
+def _segmentation(
+    root: Path, options: Options, known_classes: list[str] | None, input_size: int | None
+) -> Data:
     ignore = options.ignore_label
-    train = None if options.test_only else MaskFolders(subfolder(root, "train"), ignore)
-    val = MaskFolders(subfolder(root, "val"), ignore)
-    highest, path = max(split.highest_label() for split in (train, val) if split is not None)
+    train = None if options.test_only else MaskFolders(subfolder(root, "train"), input_size)
+    val = MaskFolders(subfolder(root, "val"), input_size)
+    splits = [val] if train is None else [train, val]
+    found = survey(splits, ignore)
+    highest, path = found.highest, found.highest_in
     if (root / CLASS_LIST).is_file():
         classes = read_class_list(root / CLASS_LIST)
     else:
-        classes = known_classes or [str(i) for i in range(options.n_classes or highest + 1)]
+        classes = known_classes or [str(i) for i in range(options.n_classes or _count(found))]
     if highest >= len(classes):
         raise ValueError(
             f"{path} has the label {highest}, but there are {len(classes)} classes "
@@ -77,7 +91,20 @@ def _segmentation(root: Path, options: Options, known_classes: list[str] | None)
             f"The masks in {root} have no label but 0 and the ignore label, {ignore}: "
             "number the classes 0, 1, 2 and so on."
         )
-    return Data(train, val, classes)
+    return Data(train, val, classes, [notice for split in splits for notice in split.notices])
+
+
+def _count(found: Survey) -> int:
+    """The number of classes, where only the masks tell it."""
+    advice = "use the labels 0, 1, 2 and so on, or give --n-classes if these are meant"
+    if found.blurred is not None:
+        raise ValueError(
+            f"{found.blurred} has many shades along its edges, as after smoothing or JPEG "
+            f"compression: {advice}."
+        )
+    if found.highest >= _MOST_UNLISTED_CLASSES:
+        raise ValueError(f"{found.highest_in} has the label {found.highest}: {advice}.")
+    return found.highest + 1
 
 
 def _cifar(name: str, root: Path | None) -> Data:

@@ -66,13 +66,13 @@ class Feed:
             self.augment = Letterbox(size, ignore_index, augment=True)
             self.crop = Letterbox(size, ignore_index, augment=False)
             self.n_crops = 1
-            blank = torch.zeros(3, size, size), torch.full((size, size), ignore_index)
+            shape, target = [3, size, size], torch.full((size, size), ignore_index)
         else:
             self.augment = Augment(options.dataset, size)
             self.crop = crop = Crop(options.dataset, preprocess, options.ten_crop)
             self.n_crops = crop.n_crops
-            blank = torch.zeros(self.n_crops, 3, size, size), torch.tensor(ignore_index)
-        self.blank = blank[0].byte(), blank[1]
+            shape, target = [self.n_crops, 3, size, size], torch.tensor(ignore_index)
+        self.blank = torch.zeros(shape, dtype=torch.uint8), target
         self.shard = shard
         self.test_shard = replace(shard, batch_size=max(1, shard.batch_size // self.n_crops))
 

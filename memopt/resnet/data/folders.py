@@ -3,9 +3,10 @@
 import unicodedata
 from pathlib import Path
 
-from torchvision.datasets import ImageFolder
+from PIL import Image
 
-from memopt.resnet.data.images import is_image, is_litter, read_image
+from memopt.resnet.data.images import read_image
+from memopt.resnet.data.listing import is_litter, leads_to_parent, list_images, passed_over
 
 
 def normal_name(name: str) -> str:
@@ -16,7 +17,9 @@ def normal_name(name: str) -> str:
 
 def _subfolders(root: Path) -> list[str]:
     return sorted(
-        path.name for path in root.iterdir() if path.is_dir() and not is_litter(path.name)
+        path.name
+        for path in root.iterdir()
+        if path.is_dir() and not is_litter(path.name) and not leads_to_parent(path)
     )
 
 
@@ -37,24 +40,37 @@ def class_names(split: Path) -> list[str]:
     return names
 
 
-class ClassFolders(ImageFolder):
+class ClassFolders:
     """Labels index `classes`, whichever of them this split has."""
 
-    def __init__(self, split: Path, classes: list[str]) -> None:
-        self.labels = {name: label for label, name in enumerate(classes)}
-        for name in class_names(split):
-            if name not in self.labels:
+    def __init__(self, split: Path, classes: list[str], input_size: int | None) -> None:
+        self.input_size = input_size
+        labels = {name: label for label, name in enumerate(classes)}
+        present = class_names(split)
+        for name in present:
+            if name not in labels:
                 raise ValueError(f"{split / name} is a class that the training set does not have.")
-        split = split.absolute()  # torchvision expands "~", which would shift the path's parts
-        super().__init__(
-            split,
-            loader=read_image,
-            is_valid_file=lambda path: is_image(Path(path), split),
-            allow_empty=True,
+        listing = list_images(split)
+        depth = len(split.parts)
+        loose = [path for path in listing.images if len(path.parts) == depth + 1]
+        listing.notices.extend(passed_over(loose, "image", "outside the class folders"))
+        # A resumed run deals its batches from this order, so it must stay as it is.
+        paths = sorted(
+            set(listing.images).difference(loose),
+            key=lambda path: (path.parts[depth], str(path.parent), path.name),
         )
+        self.samples = [(str(path), labels[normal_name(path.parts[depth])]) for path in paths]
         if not self.samples:
-            raise ValueError(f"The class folders in {split} hold no images.")
+            raise ValueError(listing.explain(f"The class folders in {split} hold no images"))
+        self.notices = listing.notices
+        filled = {label for _, label in self.samples}
+        if empty := [name for name in present if labels[name] not in filled]:
+            more = f" and {len(empty) - 1} more" if len(empty) > 1 else ""
+            self.notices.append(f"{split} has no image of the class {empty[0]}{more}")
 
-    def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
-        folders = _subfolders(Path(directory))
-        return list(self.labels), {name: self.labels[normal_name(name)] for name in folders}
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        path, label = self.samples[index]
+        return read_image(path, self.input_size), label

@@ -1,82 +1,83 @@
-"""Finding and decoding image files as people really keep them."""
+"""Image files of any colour mode and depth, as 8-bit RGB."""
 
-import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image
 
-# Pillow cannot decode HEIC. It is listed so that such photos are reported, not passed over.
-_EXTENSIONS = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff"}
-    | {".webp", ".avif", ".heic", ".heif", ".pbm", ".pgm", ".pnm", ".ppm"}
+from memopt.resnet.data.decoding import Decoded, decode, naming_failures
+
+_WHITE_OF_12_BITS = 4095
+_WHITE_OF_16_BITS = 65535
+_UNKNOWN_WHITE = (
+    "it uses at most 12 of its bits, and does not say which value is white: "
+    "scale it to 8 or 16 bits"
 )
-_LITTER = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"})
 
 
-class UnreadableImage(Exception):
-    """The message names the file and the reason."""
-
-
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name in _LITTER
-
-
-def is_image(path: Path, root: Path) -> bool:
-    """By name only. `root` itself may lie in a hidden folder."""
-    hidden = any(is_litter(part) for part in path.parts[len(root.parts) :])
-    return path.suffix.lower() in _EXTENSIONS and not hidden
-
-
-def images_under(root: Path) -> list[Path]:
-    walk = os.walk(root, followlinks=True)
-    files = (Path(folder, name) for folder, _, names in walk for name in names)
-    return sorted(path for path in files if is_image(path, root))
-
-
-@contextmanager
-def _decoding(path: str | Path) -> Iterator[Image.Image]:
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            image.load()
-            yield image
-    except UnidentifiedImageError as error:
-        raise UnreadableImage(f"{path}: not an image that Pillow can read") from error
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's decoders raise many types on damaged data
-        raise UnreadableImage(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def read_image(path: str | Path) -> Image.Image:
+def read_image(path: str | Path, input_size: int | None = None) -> Image.Image:
     """8-bit RGB, as a viewer shows it: upright, and on white where it is transparent."""
-    with _decoding(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith(("I", "F")):
-            image = _to_8_bits(image)
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
+    return to_rgb(decode(path, input_size), path)
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
+def to_rgb(decoded: Decoded, path: str | Path) -> Image.Image:
+    with naming_failures(path):
+        white = _white(decoded)
+
+        def shrink(band: Image.Image, factor: int) -> Image.Image:
+            if white is not None:
+                band = _to_8_bits(band, white, decoded.stored)
+            if band.has_transparency_data:
+                paper = Image.new("RGBA", band.size, "white")
+                band = Image.alpha_composite(paper, band.convert("RGBA"))
+            band = band if band.mode == "RGB" else band.convert("RGB")
+            return band.reduce(factor) if factor > 1 else band
+
+        return decoded.upright(shrink)
+
+
+def _white(decoded: Decoded) -> int | None:
+    """The value that stands for white, or None if Pillow's own conversion is right.
+
+    Cameras put 8 to 12 bits in a wider sample. That cannot be told from a nearly black picture, and
+    a guess for each file would give one dataset several scales, so such a file is refused.
+    """
+    stored = decoded.stored
+    if not stored.mode.startswith(("I", "F")):
+        if decoded.truncated_to_8_bits and all(
+            np.asarray(band).max() <= _WHITE_OF_12_BITS >> 8 for band in decoded.bands()
+        ):
+            raise ValueError(_UNKNOWN_WHITE)
+        return None
+
+    stated = 1 if stored.mode == "F" else _stated_white(stored)
+    white = stated or _WHITE_OF_16_BITS
+    fills_16_bits, widened_from_8_bits = False, True
+    for values in map(np.asarray, decoded.bands()):
+        if not (values.min() >= 0 and values.max() <= white):
+            raise ValueError(f"its values lie outside 0 to {white}")
+        fills_16_bits |= values.max() > _WHITE_OF_12_BITS
+        widened_from_8_bits = widened_from_8_bits and not (values % 257).any()
+    if not (stated or fills_16_bits or widened_from_8_bits):
+        raise ValueError(_UNKNOWN_WHITE)
+    return white
+
+
+def _tiff_tag(image: Image.Image, tag: int) -> int | None:
+    value = getattr(image, "tag_v2", {}).get(tag)
+    return value[0] if isinstance(value, tuple) else value
+
+
+def _stated_white(image: Image.Image) -> int | None:
+    return _WHITE_OF_12_BITS if _tiff_tag(image, ExifTags.Base.BitsPerSample) == 12 else None
+
+
+def _to_8_bits(band: Image.Image, white: int, stored: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns most 16-bit images white."""
-    values = np.asarray(image, dtype=np.float32)
-    white = 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(f"its values lie outside 0 to {white}")
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
-
-
-def read_mask(path: Path) -> np.ndarray:
-    """A label for each pixel: the palette index, or the grey level."""
-    with _decoding(path) as stored:
-        mask = ImageOps.exif_transpose(stored)
-        labels = np.asarray(mask).astype(np.int64)
-    if mask.mode in ("RGB", "RGBA") and (labels[..., :3] != labels[..., :1]).any():
-        raise ValueError(f"{path} is in colour: save masks as palette or greyscale images.")
-    return labels[..., 0] if labels.ndim == 3 else labels
+    values = np.asarray(band, dtype=np.float32)
+    levels = (values * (255 / white)).round().astype(np.uint8)
+    if _tiff_tag(stored, ExifTags.Base.PhotometricInterpretation) == 0:  # 0 is white, as in X-rays
+        levels = 255 - levels
+    if "transparency" in stored.info:
+        levels[values == stored.info["transparency"]] = 255
+    return Image.fromarray(levels)

@@ -1,62 +1,113 @@
 """`images/` and `masks/` side by side, for segmentation."""
 
 import codecs
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from torchvision import tv_tensors
 
+from memopt.resnet.data.decoding import UnreadableImage, decode
 from memopt.resnet.data.folders import normal_name, subfolder
-from memopt.resnet.data.images import UnreadableImage, images_under, read_image, read_mask
+from memopt.resnet.data.images import to_rgb
+from memopt.resnet.data.listing import list_images, passed_over
+from memopt.resnet.data.mask_files import count_blurred, to_labels
 
 CLASS_LIST = "classes.txt"
+_MOST_THIN_LABELS = 16  # in one mask; a smoothed edge or a former JPEG has dozens
 
 
 class MaskFolders:
     """Pairs each image with the mask of the same name, whatever the extensions."""
 
-    def __init__(self, split: Path, ignore_label: int) -> None:
-        self.ignore_label = ignore_label
-        images, masks = _by_stem(subfolder(split, "images")), _by_stem(subfolder(split, "masks"))
+    def __init__(self, split: Path, input_size: int | None) -> None:
+        self.input_size = input_size
+        image_folder, mask_folder = subfolder(split, "images"), subfolder(split, "masks")
+        image_files = list_images(image_folder)
+        mask_files = list_images(mask_folder, repeats=True)  # scenes may share their masks
+        images = _by_stem(image_folder, image_files.images)
+        masks = _by_stem(mask_folder, mask_files.images)
         if not images:
-            raise ValueError(f"{split / 'images'} holds no images.")
+            raise ValueError(image_files.explain(f"{image_folder} holds no images"))
         for stem, path in images.items():
             if stem not in masks:
-                raise FileNotFoundError(f"{path} has no mask named {stem} in {split / 'masks'}.")
+                problem = f"{path} has no mask named {stem} in {mask_folder}"
+                raise FileNotFoundError(mask_files.explain(problem))
         self.pairs = [(path, masks[stem]) for stem, path in images.items()]
+        unpaired = [path for stem, path in masks.items() if stem not in images]
+        self.notices = image_files.notices + mask_files.notices
+        self.notices += passed_over(unpaired, "mask", "without an image")
 
     def __len__(self) -> int:
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, tv_tensors.Mask]:
         image_path, mask_path = self.pairs[index]
-        image, mask = read_image(image_path), read_mask(mask_path)
-        if mask.shape != (image.height, image.width):
+        image, mask = decode(image_path, self.input_size), decode(mask_path, self.input_size)
+        if mask.full_size != image.full_size:
+            sizes = (*image.full_size, *mask.full_size)
             raise UnreadableImage(
-                f"{image_path}: it is {image.width}x{image.height}, "
-                f"but its mask is {mask.shape[1]}x{mask.shape[0]}"
+                "{}: it is {}x{}, but its mask is {}x{}".format(image_path, *sizes)
             )
-        return image, tv_tensors.Mask(mask)
-
-    def highest_label(self) -> tuple[int, Path]:
-        """Reads every mask: on a GPU, a label out of range is an assertion that names no file."""
-        return max((self._highest(mask), mask) for _, mask in self.pairs)
-
-    def _highest(self, path: Path) -> int:
-        try:
-            labels = read_mask(path)
-        except UnreadableImage:
-            return -1  # named and skipped when its turn comes
-        labels = labels[labels != self.ignore_label]
-        if labels.min(initial=0) < 0:
-            raise ValueError(f"{path} has the label {labels.min()}, which is not the ignore label.")
-        return int(np.max(labels, initial=-1))
+        return to_rgb(image, image_path), tv_tensors.Mask(to_labels(mask, mask_path))
 
 
-def _by_stem(root: Path) -> dict[str, Path]:
+@dataclass(frozen=True)
+class Survey:
+    highest: int  # label, other than the ignore label
+    highest_in: Path | None
+    blurred: Path | None  # a mask whose labels look like the shades of a smoothed edge
+
+
+def survey(splits: list[MaskFolders], ignore_label: int) -> Survey:
+    """Reads every mask: on a GPU, a label out of range is an assertion that names no file."""
+    highest, highest_in, blurred = -1, None, None
+    palettes = _Palettes()
+    for split in splits:
+        for _, path in split.pairs:
+            try:
+                decoded = decode(path, split.input_size)
+            except UnreadableImage:
+                continue  # named and skipped when its turn comes
+            labels = to_labels(decoded, path)
+            present = [label for label in np.unique(labels).tolist() if label != ignore_label]
+            palettes.check(decoded.stored, present, path)
+            if present and present[0] < 0:
+                raise ValueError(
+                    f"{path} has the label {present[0]}, which is not the ignore label."
+                )
+            if present and present[-1] > highest:
+                highest, highest_in = present[-1], path
+            if blurred is None and len(present) > _MOST_THIN_LABELS:
+                thin = count_blurred(labels)
+                blurred = path if thin > max(_MOST_THIN_LABELS, len(present) / 2) else None
+    return Survey(highest, highest_in, blurred)
+
+
+class _Palettes:
+    """GIF writers and PNG optimisers number each file's colours anew, which scrambles labels."""
+
+    def __init__(self) -> None:
+        self.first_seen: dict[tuple[int, ...], tuple[int, Path]] = {}  # by colour
+
+    def check(self, mask: Image.Image, present: list[int], path: Path) -> None:
+        if mask.mode != "P":
+            return
+        palette = mask.getpalette() or []
+        colours = dict(enumerate(zip(palette[::3], palette[1::3], palette[2::3])))
+        for label in filter(colours.__contains__, present):
+            first, other = self.first_seen.setdefault(colours[label], (label, path))
+            if colours.get(first) != colours[label]:
+                raise ValueError(
+                    f"The colour {colours[label]} is the label {label} in {path}, but {first} in "
+                    f"{other}: save all masks with one palette, or as greyscale PNG."
+                )
+
+
+def _by_stem(root: Path, paths: list[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for path in images_under(root):
+    for path in paths:
         stem = normal_name(str(path.relative_to(root).with_suffix("")))
         if found.setdefault(stem, path) != path:
             raise ValueError(f"{found[stem]} and {path} share a name: keep one.")

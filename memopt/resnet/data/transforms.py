@@ -15,6 +15,7 @@ from memopt.resnet.preprocess import Preprocess, default_preprocess
 # How far a small image is shifted, in its own pixels.
 _SHIFT = {"cifar10": 4, "cifar100": 4, "digits": 1}
 _SIDE = {dataset: default_preprocess(dataset, "cifar").size for dataset in _SHIFT}
+_STRIP = 16  # times as long as wide
 
 
 class Lighting(nn.Module):
@@ -35,7 +36,21 @@ def centre_crop(image: Image.Image, preprocess: Preprocess) -> Tensor:
 
 
 def _zoom(image: Image.Image, preprocess: Preprocess) -> Image.Image:
-    return F.resize(image, [round(preprocess.size * preprocess.zoom)])
+    """Scale the shorter side. Of a strip, keep only the ends and the middle, which crops take."""
+    size, short = preprocess.size, round(preprocess.size * preprocess.zoom)
+    if max(image.size) <= _STRIP * min(image.size):
+        return F.resize(image, [short])
+    wide = image.width > image.height
+    long = int(short * max(image.size) / min(image.size))
+    kept = Image.new(image.mode, (3 * size, short) if wide else (short, 3 * size))
+    for place, start in enumerate((0, round((long - size) / 2), long - size)):
+        low, high = (edge * max(image.size) / long for edge in (start, start + size))
+        box = (low, 0, high, image.height) if wide else (0, low, image.width, high)
+        part = image.resize(
+            (size, short) if wide else (short, size), Image.Resampling.BILINEAR, box
+        )
+        kept.paste(part, (place * size, 0) if wide else (0, place * size))
+    return kept
 
 
 class Augment:
@@ -99,7 +114,7 @@ class Letterbox:
         # As plain "nearest" does not, "nearest-exact" keeps the mask aligned with the image.
         labels = F.resize_image(
             mask.as_subclass(Tensor)[None], [height, width], v2.InterpolationMode.NEAREST_EXACT
-        )
+        ).long()
         padding = [0, 0, max(0, self.size - width), max(0, self.size - height)]
         pixels, labels = F.pad(pixels, padding), F.pad(labels, padding, self.ignore_label)
         if self.augment:

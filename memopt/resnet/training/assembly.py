@@ -8,8 +8,8 @@ from memopt.resnet.criterion import make_criterion
 from memopt.resnet.data.batches import Shard
 from memopt.resnet.data.datasets import Data, load_data
 from memopt.resnet.data.feed import Feed
-from memopt.resnet.machine import place
-from memopt.resnet.network import assemble
+from memopt.resnet.machine import place, set_cudnn_mode
+from memopt.resnet.network import assemble, choose_architecture
 from memopt.resnet.options import Options
 from memopt.resnet.preprocess import Preprocess, default_preprocess
 from memopt.resnet.training.trainer import Trainer
@@ -25,7 +25,8 @@ def make_trainer(options: Options, start: Weights | None, world: World) -> Train
         options.resume is not None or not options.reset_classifier
     )
     known = start.checkpoint.classes if keeps_classifier and start and start.checkpoint else None
-    data = load_data(options, known)
+    preprocess = _choose_preprocess(options, choose_architecture(options, start), start)
+    data = load_data(options, known, preprocess.size)
     if known is not None and start is not None:
         _check_same_classes(start, known, data)
     if options.n_classes is not None and options.n_classes < len(data.classes):
@@ -36,9 +37,9 @@ def make_trainer(options: Options, start: Weights | None, world: World) -> Train
     if known is None and options.n_classes is None:
         options = replace(options, n_classes=len(data.classes))
     model, architecture = assemble(options, start)
+    set_cudnn_mode(options.cudnn)
     placement = place(model, options)
     criterion = make_criterion(architecture.dense, options.ignore_label)
-    preprocess = _choose_preprocess(options, architecture, start)
     feed = Feed(
         data,
         options,

@@ -30,8 +30,15 @@ def make_optimizer(
         _load_momentum(optimizer, resumed.optimizer, "The checkpoint")
     elif options.optim_state is not None:
         record = read_tensors(Path(options.optim_state))
-        _load_momentum(optimizer, record.get("optimizer", record), str(options.optim_state))
+        _load_momentum(optimizer, _optimizer_state(record), str(options.optim_state))
     return optimizer
+
+
+def _optimizer_state(record: dict[str, Any]) -> Any:
+    match record:
+        case {"optimizer": state} | {"optimizer_state_dict": state} | {"optimizer_states": [state]}:
+            return state
+    return record
 
 
 def _load_momentum(optimizer: torch.optim.SGD, saved: Any, source: str) -> None:

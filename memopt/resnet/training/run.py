@@ -14,6 +14,7 @@ import memopt
 from memopt.resnet.checkpoint import BEST, Checkpoint, Weights
 from memopt.resnet.display import count_skipped, describe, notice
 from memopt.resnet.machine import pick_device
+from memopt.resnet.network import not_finite
 from memopt.resnet.options import Options, is_factory, to_record
 from memopt.resnet.prepare import optimize, saves_memory
 from memopt.resnet.training import random_state
@@ -23,6 +24,7 @@ from memopt.resnet.training.run_folder import LOG_VERSION, RunFolder, claim
 from memopt.resnet.training.schedule import EPOCHS, Schedule
 from memopt.resnet.training.trainer import Trainer
 from memopt.resnet.training.world import join
+from memopt.terminal import printable
 
 DEFAULT_SAVE = "checkpoints"
 
@@ -41,6 +43,12 @@ def run(options: Options, start: Weights | None) -> None:
             training.finish(folder)
 
 
+def _name_passed_over(trainer: Trainer) -> None:
+    if trainer.world.leads:
+        for message in trainer.feed.data.notices:
+            notice(message)
+
+
 def _plan(trainer: Trainer, options: Options) -> None:
     if saves_memory(options):
         example = trainer.placement.empty_images(trainer.feed.first_shape()).zero_()
@@ -54,8 +62,11 @@ def _count_skipped(trainer: Trainer) -> int:
 
 
 def _test(trainer: Trainer, options: Options) -> None:
+    _name_passed_over(trainer)
     _plan(trainer, options)
     scores = trainer.test()
+    if not math.isfinite(scores["loss"]):
+        raise ValueError(f"The validation loss is {scores['loss']}, so the scores mean nothing.")
     skipped = _count_skipped(trainer)
     if trainer.world.leads:
         print(f"Test  {describe(scores)}" + (f" | {count_skipped(skipped)}" if skipped else ""))
@@ -69,6 +80,7 @@ class Training:
         self.world, self.device = trainer.world, trainer.placement.device
         self.last_epoch = options.n_epochs or EPOCHS[options.dataset]
         self.metric = "mean_iou" if trainer.architecture.dense else "top1"
+        self.infinite_by_design = not_finite(trainer.model)
         self.optimizer = make_optimizer(trainer.model, options, resumed)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=options.precision == "half")
         if resumed is None:
@@ -94,8 +106,9 @@ class Training:
             if folder is not None:
                 notice(f"the run is at epoch {self.first_epoch - 1}: raise --n-epochs to go on")
             return
+        _name_passed_over(self.trainer)
         if folder is not None:
-            print(self._headline(), flush=True)
+            print(printable(self._headline()), flush=True)
         _plan(self.trainer, self.options)
         replica = self.world.wrap(self.trainer.model)
         self._start_random_streams()
@@ -107,7 +120,7 @@ class Training:
                 print(summary, flush=True)
         if folder is not None:
             where = f": {folder.path / BEST}" if (folder.path / BEST).exists() else ""
-            print(f"Best {describe({self.metric: self.best_score})}{where}")
+            print(f"Best {describe({self.metric: self.best_score})}{printable(where)}")
 
     def _headline(self) -> str:
         net, data = self.trainer.architecture, self.trainer.feed.data
@@ -128,11 +141,10 @@ class Training:
         began = time.perf_counter()
         rate = self.optimizer.param_groups[0]["lr"] = self.schedule.rate(epoch)
         trained = self.trainer.train(epoch, replica, self.optimizer, self.scaler)
-        if not all(parameter.isfinite().all() for parameter in self.trainer.model.parameters()):
-            raise ValueError(f"Training diverged in epoch {epoch}, which is not saved: lower --lr.")
         tested = self.trainer.test()
-        best = tested[self.metric] > self.best_score
-        self.best_score = max(self.best_score, tested[self.metric])
+        self._check_finite(epoch, tested["loss"])
+        if best := self._is_best(tested):
+            self.best_score = tested[self.metric]
         skipped = _count_skipped(self.trainer)
 
         entry: dict[str, Any] = {"format_version": LOG_VERSION, "epoch": epoch, "lr": rate}
@@ -145,6 +157,22 @@ class Training:
             self._log_plan_use()
         summary = f"Epoch {epoch}/{self.last_epoch}  {describe(trained)} | val {describe(tested)}"
         return f"{summary} | {count_skipped(skipped)}" if skipped else summary
+
+    def _check_finite(self, epoch: int, val_loss: float) -> None:
+        """Called after the test, when every process has the same buffers and so one verdict."""
+        broken = not_finite(self.trainer.model, self.infinite_by_design)
+        if broken or not math.isfinite(val_loss):
+            culprit = broken[0] if broken else "the validation loss"
+            remedy = ", or use --precision bf16" if self.options.precision == "half" else ""
+            raise ValueError(
+                f"Training diverged in epoch {epoch}, which is not saved: {culprit} is not finite. "
+                f"Lower --lr{remedy}."
+            )
+
+    def _is_best(self, tested: dict[str, float]) -> bool:
+        """Of equal scores the lower loss wins. A best epoch logged without a loss always loses."""
+        loss = next((entry["val_loss"] for entry in reversed(self.history) if entry["best"]), None)
+        return loss is None or (tested[self.metric], -tested["loss"]) > (self.best_score, -loss)
 
     def _log_plan_use(self) -> None:
         status = memopt.status(self.trainer.model)

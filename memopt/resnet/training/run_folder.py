@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from memopt.atomic import atomic_write
+from memopt.atomic import atomic_replace
 from memopt.resnet.checkpoint import (
     BEST,
     LATEST,
@@ -36,7 +36,8 @@ class RunFolder:
             log.write(_lines(checkpoint.history[-1:]))
 
     def _write(self, name: str, content: bytes) -> None:
-        with atomic_write(self.path / name) as file:
+        # Not through a link: a `latest.pt` that leads to an earlier epoch would overwrite it.
+        with atomic_replace(self.path / name) as file:
             file.write(content)
 
     def catch_up(self, origin: Path, checkpoint: Checkpoint) -> None:
