@@ -32,7 +32,7 @@ class Executable:
         outputs = (forward.plan if forward else plan).problem.program.outputs
         self.deliveries = reads_by_delivery(plan, outputs)
         self.reads = Reads.union([Reads(frozenset(), frozenset()), *self.deliveries.values()])
-        self.code = codegen.generate(plan, [*program.inputs, *saved])
+        self.code: codegen.Code = codegen.generate(plan, [*program.inputs, *saved])
         self.positions = positions = {
             view.storage: index for index, view in enumerate(program.inputs)
         }
