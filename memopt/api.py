@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import fx, jit, nn
 
-from . import torch_internals as internals
+from . import compat
 from .driver import install, share_keys
 from .driver.backend import CompiledGraph
 from .driver.call import Call
@@ -25,7 +25,7 @@ def unwrapped(model: Any) -> nn.Module:
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
-    inner = internals.inside_torch_compile(model)
+    inner = compat.dynamo.inside_torch_compile(model)
     return model if inner is None else unwrapped(inner)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import torch_internals as internals
+from .. import compat
 from ..errors import Unsupported
 from ..ir import Origin
 from .layouts import follow_eager_layouts
@@ -57,24 +57,24 @@ class _Tracer(fx.Interpreter):
         value = super().run_node(node)
         # Dead code is dropped in tracing, but a dead random op still moves the generator on.
         if node.op.startswith("call") and not node.users:
-            self.unused += [v for v in internals.leaves(value) if isinstance(v, torch.Tensor)]
+            self.unused += [v for v in compat.tensors.leaves(value) if isinstance(v, torch.Tensor)]
         return value
 
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        self.unused, versions = [], [internals.version(tensor) for tensor in inputs]
+        self.unused, versions = [], [compat.tensors.version(tensor) for tensor in inputs]
         with fx.traceback.preserve_node_meta():
             results = self.run(*inputs)
         if any(r is not None and not isinstance(r, torch.Tensor) for r in results):
             raise Unsupported("the graph returns something other than tensors")
         nodes: Any = self.graph.output_node().args[0]
         used = [r for r, node in zip(results, nodes) if r is not None and len(node.users) > 1]
-        written = [x for x, before in zip(inputs, versions) if internals.version(x) != before]
+        written = [x for x, before in zip(inputs, versions) if compat.tensors.version(x) != before]
         self.found = Results(inputs, results, used, written)
         mark_gradients(self.found.outputs)
         # For outputs that it takes for views, AOTAutograd would return their base instead.
         outputs = [
-            internals.alias(each)
-            if each.requires_grad and internals.view_base(each) is not each
+            compat.tensors.alias(each)
+            if each.requires_grad and compat.tensors.view_base(each) is not each
             else each
             for each in self.found.outputs
         ]
@@ -94,7 +94,7 @@ def trace(graph: fx.GraphModule, examples: Sequence[Any], paths: Mapping[int, st
     simplify_masks(graph)
     follow_eager_layouts(graph)
     tracer = _Tracer(graph)
-    exported = internals.export_joint(tracer, examples)
+    exported = compat.aot.export_joint(tracer, examples)
     _tag_random_backward(exported.module.graph)
     sources, count = tuple(tracer.found.sources), len(tracer.found.outputs)
     outputs = [exported.outputs[index] for index in range(count)]
@@ -134,7 +134,7 @@ def _names_an_offset(graph: fx.GraphModule) -> bool:
     return False
 
 
-def _fixed_offsets(exported: internals.Exported, results: Sequence[Any]) -> dict[int, int]:
+def _fixed_offsets(exported: compat.aot.Exported, results: Sequence[Any]) -> dict[int, int]:
     """Of the inputs that are returned as views, or that `as_strided` may reach into."""
     nodes = (node for node in exported.module.graph.nodes if "as_strided" in str(node.target))
     reached = {node.all_input_nodes[0].meta["val"].untyped_storage() for node in nodes}

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 from torch.nn import functional
 
+from .. import compat
 from .. import strides as layouts
-from .. import torch_internals as internals
 
 # Found by running PyTorch's operator samples on real and on fake tensors, in several layouts.
 _MISTRACED = {
@@ -38,7 +38,7 @@ def follow_eager_layouts(graph: fx.GraphModule) -> None:
 def _in_eager_layout(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def in_eager_layout(*args: Any, **kwargs: Any) -> torch.Tensor:
         result, x = function(*args, **kwargs), args[0] if args else kwargs["input"]
-        if not internals.is_fake(x) or x.is_contiguous():
+        if not compat.fake.is_fake(x) or x.is_contiguous():
             return result
         layout = _trial(function, x, args, kwargs)
         return result if layout is None else result.contiguous(memory_format=layout)
@@ -59,8 +59,8 @@ def _trial(
         strides = layouts.dense(shape, layouts.order_of(tensor.stride()))
         return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
 
-    with internals.outside_tracing(), torch.no_grad():
-        args, kwargs = internals.map_tensors(real, (args, kwargs))
+    with compat.fake.outside_tracing(), torch.no_grad():
+        args, kwargs = compat.tensors.map_tensors(real, (args, kwargs))
         try:
             result = function(*args, **kwargs)
         except RuntimeError:  # say, a padding wider than the small input

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 
 # Nodes that may send back zeros without reading what arrives: steps, writes and random draws.
 _FLAT = re.compile(
@@ -39,7 +39,7 @@ def mark_gradients(outputs: Sequence[torch.Tensor]) -> None:
     pending: list[Any] = []
     for index, output in enumerate(outputs):
         if output.grad_fn is not None:
-            internals.hook_first(output, functools.partial(_mark_arrival, index))
+            compat.autograd.hook_first(output, functools.partial(_mark_arrival, index))
             pending.append(output.grad_fn)
     if len(pending) < 2:  # one output is the cause of every gradient
         return
@@ -49,7 +49,11 @@ def mark_gradients(outputs: Sequence[torch.Tensor]) -> None:
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
             custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-            if custom or _FLAT.match(type(node).__name__) or internals.saved_exponent(node) == 0:
+            if (
+                custom
+                or _FLAT.match(type(node).__name__)
+                or compat.autograd.saved_exponent(node) == 0
+            ):
                 node.register_hook(_mark_causes)
 
 

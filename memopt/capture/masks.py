@@ -7,7 +7,7 @@ That is twice as slow, takes more memory, and draws dropout from another kernel 
 import torch
 from torch import fx
 
-from .. import torch_internals as internals
+from .. import compat
 
 
 def simplify_masks(graph: fx.GraphModule) -> None:
@@ -35,7 +35,7 @@ def _constant_value(graph: fx.GraphModule, node: fx.Node) -> torch.Tensor | None
         value = current.meta.get("example_value")
         if not current.op.startswith("call") or not isinstance(value, torch.Tensor):
             return None
-        if internals.is_custom_operator(current.target):  # it may keep state
+        if compat.operators.is_custom_operator(current.target):  # it may keep state
             return None
         pending += [each for each in current.all_input_nodes if each not in needed]
         needed.update(current.all_input_nodes)
@@ -61,11 +61,13 @@ def _may_be_written(graph: fx.GraphModule, nodes: set[fx.Node]) -> bool:
     """Through any alias: `.data` has a version of its own, and `_foreach_` calls leave none."""
     values = {node: node.meta.get("example_value") for node in graph.graph.nodes}
     tensors = {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
-    homes = {node: v.untyped_storage() for node, v in tensors.items() if internals.has_storage(v)}
+    homes = {
+        node: v.untyped_storage() for node, v in tensors.items() if compat.tensors.has_storage(v)
+    }
     watched = {homes[node] for node in nodes if node in homes}
     return any(
         tensors[node].is_inference()  # those have no version to tell by
-        or internals.version(tensors[node])
+        or compat.tensors.version(tensors[node])
         or any(user not in tensors and user.op != "output" for user in node.users)
         for node in tensors
         if node in nodes or homes.get(node) in watched

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import compat
 from .. import strides as layouts
-from .. import torch_internals as internals
 from ..errors import Unsupported
 
 
@@ -31,7 +31,7 @@ def run_eagerly(
     graph: Callable[..., Any], picks: Sequence[Pick], *inputs: torch.Tensor
 ) -> list[torch.Tensor]:
     results = graph(*inputs)
-    return [internals.view_base(results[at]) if base else results[at] for at, base in picks]
+    return [compat.tensors.view_base(results[at]) if base else results[at] for at, base in picks]
 
 
 class Results:
@@ -55,7 +55,7 @@ class Results:
         self._known = {id(tensor): Source(True, index) for index, tensor in enumerate(inputs)}
         self._features = {result.grad_fn for result in used}
         distinct = {id(result): result for result in results if result is not None}
-        self._views_of = Counter(id(internals.view_base(each)) for each in distinct.values())
+        self._views_of = Counter(id(compat.tensors.view_base(each)) for each in distinct.values())
         self._written = {tensor.untyped_storage() for tensor in written}
         homes = Counter(tensor.untyped_storage() for tensor in inputs)
         self._owners = {x.untyped_storage(): x for x in inputs if homes[x.untyped_storage()] == 1}
@@ -77,7 +77,7 @@ class Results:
 
     def _base(self, result: torch.Tensor) -> torch.Tensor:
         """The tensor that the caller makes this result from, which may be the result itself."""
-        base = internals.view_base(result)
+        base = compat.tensors.view_base(result)
         if not result.requires_grad and result.layout == torch.strided:  # `detach` leaves no base
             base = self._owners.get(result.untyped_storage(), base)
         source = self._known.get(id(base))

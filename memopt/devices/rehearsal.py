@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import module_state
-from .. import torch_internals as internals
+from .. import compat, module_state
 from ..driver import install
 
 Signature = tuple[tuple[tuple[int, ...], torch.dtype], ...]  # each input's shape and dtype
@@ -20,7 +19,7 @@ class Writes(NamedTuple):
     buffers: bool
 
 
-class _Watcher(internals.TorchDispatchMode):
+class _Watcher(compat.operators.TorchDispatchMode):
     """Notes the storages that are written to. Versions would miss what goes through `.data`."""
 
     def __init__(self) -> None:
@@ -30,12 +29,14 @@ class _Watcher(internals.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, written = op(*args, **kwargs), []
-        if internals.mutates(op):
-            given = internals.leaves((args, kwargs))
+        if compat.operators.mutates(op):
+            given = compat.tensors.leaves((args, kwargs))
             written = [x for x in given if x is result] or given
-        elif internals.argument(op, args, kwargs, "training"):  # batch norm does not declare it
+        elif compat.operators.argument(
+            op, args, kwargs, "training"
+        ):  # batch norm does not declare it
             written = [
-                internals.argument(op, args, kwargs, f"running_{n}") for n in ("mean", "var")
+                compat.operators.argument(op, args, kwargs, f"running_{n}") for n in ("mean", "var")
             ]
         self.storages.update(x.untyped_storage() for x in written if isinstance(x, torch.Tensor))
         return result

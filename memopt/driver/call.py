@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from .. import host_memory
-from .. import torch_internals as internals
-from ..torch_internals import Obstacle
+from .. import compat, host_memory
+from ..compat.dynamo import Obstacle
 from .planned import PlannedGraph
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ class Call:
     def starts_running(self) -> None:
         """It is not one graph, so the model's own code will run, and may write to its weights."""
         if self.rehearsal and self.module is not None and self.weights is None:
-            weights = [p.data for p in self.module.parameters() if internals.is_plain(p)]
+            weights = [p.data for p in self.module.parameters() if compat.tensors.is_plain(p)]
             if 2 * sum(weight.nbytes for weight in weights) > host_memory.available():
                 raise Planned  # the first real call finds the graphs instead
             self.weights = [(w, w.to("cpu", copy=True)) for w in weights if not w.is_meta]
@@ -58,7 +57,7 @@ class Call:
     @functools.cached_property
     def signature(self) -> Hashable:
         """The mode and the shapes."""
-        tensors = (x for x in internals.leaves(self.arguments) if isinstance(x, torch.Tensor))
+        tensors = (x for x in compat.tensors.leaves(self.arguments) if isinstance(x, torch.Tensor))
         shapes = tuple(None if x.is_nested else x.shape for x in tensors)
         return torch.is_grad_enabled(), self.module is not None and self.module.training, shapes
 
@@ -81,7 +80,7 @@ def making(call: Call) -> Iterator[None]:
 
 def user_line() -> Line:
     """The innermost caller that is neither memopt nor PyTorch."""
-    frame, libraries = sys._getframe(), (*internals.LIBRARIES, contextlib.__file__)
+    frame, libraries = sys._getframe(), (*compat.callers.LIBRARIES, contextlib.__file__)
     while frame.f_back and frame.f_code.co_filename.startswith(libraries):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

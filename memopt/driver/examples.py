@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import host_memory
-from .. import torch_internals as internals
+from .. import compat, host_memory
 from ..sizes import format_bytes, parse_shape
 from ..strides import is_channels_last
 
@@ -91,7 +90,7 @@ def _is_worth_hollowing(like: torch.Tensor, device: torch.device) -> bool:
 def _stand_in(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     if like.nbytes > capacity(device):
         raise _too_large(like, device)
-    return (internals.hollow if _is_worth_hollowing(like, device) else _zeros)(like, device)
+    return (compat.fake.hollow if _is_worth_hollowing(like, device) else _zeros)(like, device)
 
 
 def _zeros(like: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -7,7 +7,7 @@ from types import CodeType
 import torch
 from torch import nn
 
-from ..torch_internals import Obstacle, Verdict
+from ..compat.dynamo import Obstacle, Verdict
 from .call import current, user_line
 
 VARIANT_LIMIT = 32  # shapes and modes that are planned, with gradients and again without

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
-from ..torch_internals import Obstacle
+from .. import compat
+from ..compat.dynamo import Obstacle
 from .call import Call, user_line
 
 _REMEMBERED = 256
@@ -22,7 +22,7 @@ class Gaps:
 
     def note(self, call: Call, result: Any, first_node: int) -> int:
         """Add any gap to the call's eager reasons. Returns the bytes that gaps save."""
-        nodes = internals.autograd_nodes_made() - first_node
+        nodes = compat.autograd.nodes_made() - first_node
         disabled = [each for each in call.breaks if "disable" in each.reason]
         obstacles, saved = call.obstacles + disabled, 0
         if nodes > call.own_nodes:
@@ -43,7 +43,7 @@ class Gaps:
 
 
 def _tensors(value: Any, depth: int = 2) -> Iterator[torch.Tensor]:
-    for leaf in internals.leaves(value):
+    for leaf in compat.tensors.leaves(value):
         if isinstance(leaf, torch.Tensor):
             yield leaf
         elif depth and hasattr(leaf, "__dict__") and not isinstance(leaf, torch.nn.Module):
@@ -57,9 +57,13 @@ def _saved_bytes(call: Call, result: Any, first_node: int) -> int:
     saved: list[torch.Tensor] = []
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and internals.node_number(node) >= first_node:
+        if (
+            node is not None
+            and node not in seen
+            and compat.autograd.node_number(node) >= first_node
+        ):
             seen.add(node)
-            saved += internals.saved_by(node)
+            saved += compat.autograd.saved_by(node)
             pending += [source for source, _ in node.next_functions]
     given = list(_tensors(call.arguments))
     if call.module is not None:

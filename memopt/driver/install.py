@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from .. import torch_internals as internals
+from .. import compat
 from .manager import Manager
 from .options import Options
 
@@ -87,14 +87,14 @@ class OptimizedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Inside another optimized model, this one is part of that one's plan.
-        if self.manager is None or internals.capturing():
+        if self.manager is None or compat.dynamo.capturing():
             function, first = self.target()
             return function(*first, *args, **kwargs)
         return self._planned(args, kwargs)
 
-    @internals.disable_dynamo
+    @compat.dynamo.disable
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward, caller = self, internals.calling_module(sys._getframe())
+        forward, caller = self, compat.callers.calling_module(sys._getframe())
         if caller is not self._module() and caller is not None and installed(caller) is self:
             forward = self._twin(caller)  # `copy.copy` gave it the original's attributes
         assert forward.manager is not None

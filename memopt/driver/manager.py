@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from .. import torch_internals as internals
+from .. import compat
 from ..errors import BudgetError
 from ..plan.budget import Budget
 from . import share_keys
@@ -29,12 +29,12 @@ def _enter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    call, code, broken = current(), internals.traced_code(), internals.graph_break(graph)
+    call, code, broken = current(), compat.dynamo.traced_code(), compat.dynamo.graph_break(graph)
     assert call.module is not None
     paths = {id(module): path for path, module in call.module.named_modules()}
     call.manager.forwards.update({type(each): type(each).forward for each in call.module.modules()})
     call.whole = code is call.manager.frames.entry and broken is None
-    foreign = code.co_filename.startswith(internals.LIBRARIES)
+    foreign = code.co_filename.startswith(compat.callers.LIBRARIES)
     where = user_line() if foreign else (code.co_filename, code.co_firstlineno)
     segment = Segment(graph, examples, paths, call.whole, where)
 
@@ -53,7 +53,7 @@ class Manager:
         self.budget = Budget.parse(options.budget)
         self.ledger, self.gaps, self.division = Ledger(), Gaps(), Division(self.budget)
         self.frames = Frames(_enter.__code__.replace())  # Dynamo caches by code object
-        weakref.finalize(self, internals.forget_variants, self.frames.entry).atexit = False
+        weakref.finalize(self, compat.dynamo.forget_variants, self.frames.entry).atexit = False
         self.graphs: dict[Segment, PlannedGraph] = {}
         self.forwards: dict[type[nn.Module], Callable[..., Any]] = {}  # as they were traced
         self._keys: dict[str, str] = {}
@@ -64,7 +64,7 @@ class Manager:
     def compiled(self) -> Callable[..., Any]:
         scope = {"__name__": __name__, "__builtins__": __builtins__}
         entry = types.FunctionType(self.frames.entry, scope)
-        return internals.compile_scoped(entry, _backend, lambda: current().manager.frames)
+        return compat.dynamo.compile_scoped(entry, _backend, lambda: current().manager.frames)
 
     def status(self) -> Status:
         plans = [plan for graph in list(self.graphs.values()) for plan in graph.plans]
@@ -104,7 +104,7 @@ class Manager:
     def _make(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._follow_share_keys(call.module)
         self._follow_patches()
-        compiled, first_node = self.compiled, internals.autograd_nodes_made()
+        compiled, first_node = self.compiled, compat.autograd.nodes_made()
         with making(call):
             result = compiled(function, *args, **kwargs)
         if not call.whole:
@@ -125,7 +125,7 @@ class Manager:
         """Dynamo's guards do not notice that a class has been given another `forward`."""
         if any(kind.forward is not traced for kind, traced in list(self.forwards.items())):
             for code in {self.frames.entry, *(code for code, _ in self.frames.calls_traced)}:
-                internals.forget_variants(code)
+                compat.dynamo.forget_variants(code)
             self.frames, self.forwards, self.graphs = Frames(self.frames.entry), {}, {}
 
     def settle(self, call: Call) -> None:
@@ -147,7 +147,7 @@ class Manager:
     def run(self, segment: Segment, inputs: Sequence[torch.Tensor], call: Call) -> Any:
         call.whole = segment.whole
         if call.rehearsal and not segment.whole:
-            for each in filter(internals.is_plain, inputs):
+            for each in filter(compat.tensors.is_plain, inputs):
                 each.data_ptr()  # a hollow example raises here, and not in the middle of a plan
         reason = None if segment.whole else reason_not_to_plan()
         reason = reason or segment.reason_in(inputs)
@@ -169,10 +169,10 @@ class Manager:
             call.undo += [(x, x.clone()) for x in changed if x.grad_fn is None]
         call.last_nodes += [x.grad_fn for x in inputs if x.grad_fn is not None]
         call.handed_on = max(call.handed_on, sum(each.nbytes() for each in call.results))
-        nodes = internals.autograd_nodes_made()
+        nodes = compat.autograd.nodes_made()
         outputs = graph(inputs, save=not call.rehearsal)
         results = segment.results(inputs, outputs)
-        call.own_nodes += internals.autograd_nodes_made() - nodes
+        call.own_nodes += compat.autograd.nodes_made() - nodes
         if not graph.program.tangents:  # else its plan counts them as saved
             call.results.update(output.untyped_storage() for output in outputs)
         return results
@@ -195,9 +195,9 @@ def is_lazy(module: nn.Module) -> bool:
 
 def reason_not_to_plan() -> str | None:
     """What in the caller's context rules a plan out, if anything."""
-    if torch.is_grad_enabled() and internals.saved_tensor_hooks_active():
+    if torch.is_grad_enabled() and compat.autograd.saved_tensor_hooks_active():
         return "saved-tensor hooks (an outer checkpoint or save_on_cpu) manage this call's memory"
-    return internals.reason_not_to_trace()
+    return compat.callers.reason_not_to_trace()
 
 
 def _reason_in(kwargs: Mapping[str, Any]) -> str | None:

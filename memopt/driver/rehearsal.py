@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import torch_internals as internals
+from .. import compat
 from .call import Call
 from .examples import Example
 from .install import installed
@@ -35,7 +35,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
     values = [buffer.detach().clone() for _, _, buffer in slots]
     # Assigning to `.data` or resizing leaves the same tensor, but in other memory or another shape.
     tensors = (*model.parameters(), *model.buffers())
-    homes = [(t, t.data) for t in tensors if internals.is_plain(t) and not t.is_meta]
+    homes = [(t, t.data) for t in tensors if compat.tensors.is_plain(t) and not t.is_meta]
     held = (value for _, old in attributes for value in old.values())
     generators = [(v, v.get_state()) for v in held if isinstance(v, torch.Generator)]
     gpus = {t.device for t in tensors if t.is_cuda}
@@ -92,7 +92,9 @@ def rehearse(model: nn.Module, manager: Manager, example: Example, mode: str | N
             return manager.rehearse(model, function, (*first, *example.args), example.kwargs)
         except _BAD_INPUT:
             # The model's own hooks may be counting calls, so they run only if it needs them.
-            if (hooked := internals.through_pre_hooks(model, example.args, example.kwargs)) is None:
+            if (
+                hooked := compat.callers.through_pre_hooks(model, example.args, example.kwargs)
+            ) is None:
                 raise
         return manager.rehearse(model, function, (*first, *hooked[0]), hooked[1])
 

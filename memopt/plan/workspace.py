@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 from ..ir import Form, Op, Program, View, views_in
 from ..rewrite.builder import copy_into
 from ..rewrite.library import FUSED_LAYERS, materialize
@@ -43,10 +43,10 @@ def of(op: Op, device: torch.device, measure: bool) -> int:
         source, heads = op.args[0], op.args[2 if "layer" in op.name else 4]
         return 8 * source.nbytes + 2 * heads * source.nbytes * source.shape[1] // source.shape[2]
     estimate = _unmeasured_on_cuda if device.type == "cuda" else _unmeasured_on_cpu
-    if not measure or (device.type == "cpu" and internals.profiling()):
+    if not measure or (device.type == "cpu" and compat.profiler.profiling()):
         return estimate(op)
     described = materialize((op.args, dict(op.kwargs), op.results), _geometry)
-    key = (op.body, repr(described), device, internals.cudnn_flags(), torch.get_num_threads())
+    key = (op.body, repr(described), device, compat.cuda.cudnn_flags(), torch.get_num_threads())
     if key not in _measured:
         try:
             _measured[key] = _on_cuda(op, device) if device.type == "cuda" else _on_cpu(op)
@@ -77,7 +77,7 @@ def of_cublas(device: torch.device, backward: bool) -> int:
 
 def start_cublas(device: torch.device, backward: bool = False) -> None:
     """Have cuBLAS and cuBLASLt make their workspaces for the current stream."""
-    with torch.inference_mode(False), torch.enable_grad(), internals.without_autocast():
+    with torch.inference_mode(False), torch.enable_grad(), compat.autograd.without_autocast():
         square = torch.zeros(64, 64, dtype=torch.float16, device=device, requires_grad=backward)
         product = torch.addmm(square[0], square, square).mm(square)
         if backward:
@@ -121,11 +121,11 @@ def _bytes_taken(call: Callable[[], Any], device: torch.device) -> int:
 
 
 def _on_cuda(op: Op, device: torch.device) -> int:
-    with torch.random.fork_rng([device]), torch.no_grad(), internals.without_autocast():
+    with torch.random.fork_rng([device]), torch.no_grad(), compat.autograd.without_autocast():
         args, kwargs = materialize((op.args, dict(op.kwargs)), _zeros)
         if "scaled_dot_product" in op.name and "backward" in op.name:
             # With dropout it reads the forward's seed, and tracing mistakes its device.
-            args = internals.with_argument(op.body, args, "dropout_p", 0.0)
+            args = compat.operators.with_argument(op.body, args, "dropout_p", 0.0)
         if op.form is Form.FILLS:
             kwargs["out"] = materialize(op.results[0], _zeros)
         op.body(*args, **kwargs)  # the first call may try out algorithms
@@ -142,9 +142,9 @@ def _on_cpu(op: Op) -> int:
             return _unmeasured_on_cpu(op)
         half, few = (_on_cpu(piece.body.piece) for piece in pieces if piece)
         return few + max(0, few - half) * 2 * (batch - _FEW_SAMPLES) // _FEW_SAMPLES
-    with torch.random.fork_rng([]), torch.no_grad(), internals.without_autocast():
+    with torch.random.fork_rng([]), torch.no_grad(), compat.autograd.without_autocast():
         args, kwargs = materialize((op.args, dict(op.kwargs)), _zeros)
-        peak = internals.cpu_peak_bytes(lambda: op.body(*args, **kwargs))
+        peak = compat.profiler.cpu_peak_bytes(lambda: op.body(*args, **kwargs))
     return max(0, peak - sum(view.nbytes for view in views_in(op.results)))
 
 

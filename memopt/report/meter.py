@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .. import host_memory
-from ..torch_internals import cpu_peak_bytes
+from ..compat.profiler import cpu_peak_bytes
 
 
 class Usage(NamedTuple):

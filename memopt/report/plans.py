@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .. import api, ir
-from .. import torch_internals as internals
+from .. import api, compat, ir
 from ..driver import install
 from ..driver import manager as driver
 from ..driver.call import Call, current, user_line
@@ -46,7 +45,7 @@ class _DryManager(driver.Manager):
     def compiled(self) -> Callable[..., Any]:
         scope = {"__name__": __name__, "__builtins__": __builtins__}
         entry = types.FunctionType(self.frames.entry, scope)
-        return internals.compile_scoped(entry, _dry_backend, lambda: current().manager.frames)
+        return compat.dynamo.compile_scoped(entry, _dry_backend, lambda: current().manager.frames)
 
     def run(self, segment: Segment, inputs: Sequence[torch.Tensor], call: Call) -> Any:
         call.whole = segment.whole
@@ -57,11 +56,11 @@ class _DryManager(driver.Manager):
         if segment.whole:
             raise driver.Planned
         call.handed_on = max(call.handed_on, sum(each.nbytes() for each in call.results))
-        first = internals.autograd_nodes_made()
+        first = compat.autograd.nodes_made()
         with self.subject.faking():
             results = segment.graph(*inputs)
         if graph is not None and graph.program.tangents:
-            self.dry_gaps.planned_nodes.update(range(first, internals.autograd_nodes_made()))
+            self.dry_gaps.planned_nodes.update(range(first, compat.autograd.nodes_made()))
         else:
             call.results.update(result.untyped_storage() for result in tensors_in(results))
         return results
@@ -82,8 +81,8 @@ class _DryGaps(Gaps):
             if (node := pending.pop()) not in seen:
                 seen.add(node)
                 pending += [source for source, _ in node.next_functions]
-                if internals.node_number(node) not in self.planned_nodes:
-                    saved += internals.saved_by(node)
+                if compat.autograd.node_number(node) not in self.planned_nodes:
+                    saved += compat.autograd.saved_by(node)
         model = self.subject.model
         given = [*model.parameters(), *model.buffers(), *self.subject.inputs]
         nbytes = storage_bytes([*saved, *given]) - storage_bytes(given)
@@ -97,7 +96,8 @@ class _DryGaps(Gaps):
 def _dry_backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     # Capture takes no fake tensors, but reads no values either.
     plain = [
-        internals.hollow_example(x) if isinstance(x, internals.FakeTensor) else x for x in examples
+        compat.fake.hollow_example(x) if isinstance(x, compat.fake.FakeTensor) else x
+        for x in examples
     ]
     return driver._backend(graph, plain)
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from .. import api, module_state
+from ..compat.profiler import profiling
 from ..errors import MemoptWarning
-from ..torch_internals import profiling
 from . import meter, optimizers, records
 from .optimizers import OptimizerLike
 from .plans import Planning

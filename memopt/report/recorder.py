@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..torch_internals import TorchDispatchMode, autograd_nodes_made, mutates, running_autograd_node
+from ..compat.autograd import nodes_made, running_node
+from ..compat.operators import TorchDispatchMode, mutates
 from . import workspaces
 from .subject import Subject, tensors_in
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Step, Tensor, Trace, short_name
@@ -54,9 +55,9 @@ class Recorder(TorchDispatchMode):
     def _record(
         self, op: Any, args: Any, inputs: list[torch.Tensor], results: list[torch.Tensor]
     ) -> None:
-        module, node = self._modules[-1], running_autograd_node()
+        module, node = self._modules[-1], running_node()
         if node is None or len(self._modules) > 1:
-            self._node_modules.setdefault(autograd_nodes_made() - 1, module)
+            self._node_modules.setdefault(nodes_made() - 1, module)
         else:
             module = self._node_modules.get(node, self.steps[-1].module if self.steps else 0)
         given = self._storages(inputs)

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from .. import api
+from ..compat.fake import NEEDS_DATA, FakeTensorMode, quiet
 from ..driver import examples
 from ..sizes import format_bytes
-from ..torch_internals import NEEDS_DATA, FakeTensorMode, quiet_fake_tensors
 from . import meter, plans, subject
 from .subject import Subject
 
@@ -97,7 +97,7 @@ class Request:
             torch.inference_mode(False) if trains else contextlib.nullcontext(),
             plans.untouched(self.model),
             subject.gradients_kept(self.model),
-            quiet_fake_tensors(),
+            quiet(),
         ):
             yield
 

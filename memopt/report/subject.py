@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..torch_internals import FakeTensorMode, leaves, map_tensors
+from ..compat.fake import FakeTensorMode
+from ..compat.tensors import leaves, map_tensors
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..torch_internals import runs_on_onednn
+from ..compat.operators import runs_on_onednn
 
 aten = torch.ops.aten
 

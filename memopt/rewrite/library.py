@@ -8,8 +8,8 @@ import torch
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
+from .. import compat
 from .. import strides as layouts
-from .. import torch_internals as internals
 from ..errors import Unsupported
 from ..ir import Form, View, views_in
 from .builder import Builder, accumulator
@@ -50,7 +50,9 @@ def affords_cublas(nodes: Sequence[fx.Node]) -> bool:
 def is_random(op: Any, args: Any, kwargs: Any) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in op.__name__:
         return False
-    return internals.argument(op, args, kwargs, "dropout_p") != 0  # attention always has the tag
+    return (
+        compat.operators.argument(op, args, kwargs, "dropout_p") != 0
+    )  # attention always has the tag
 
 
 def _accepts(op: Any, view: View, traced: torch.Tensor, paired: bool) -> bool:
@@ -105,7 +107,7 @@ def _flops(op: Any, node: fx.Node) -> int:
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     if op.__name__.startswith(_ATTENTION):  # torch 2.11's formula refuses grouped queries
         query, key, value = (
-            internals.argument(op, args, kwargs, name) for name in ("query", "key", "value")
+            compat.operators.argument(op, args, kwargs, name) for name in ("query", "key", "value")
         )
         scores = math.prod(query.shape[:-1]) * key.shape[-2]
         like_keys, like_values = (3, 2) if "backward" in op.__name__ else (1, 1)  # products
@@ -115,14 +117,14 @@ def _flops(op: Any, node: fx.Node) -> int:
 
 def call(b: Builder, node: fx.Node, args: Any, kwargs: Any, body: Any = None) -> Any:
     op: Any = node.target
-    if not isinstance(op, internals.Operator) or internals.mutates(op):
+    if not isinstance(op, compat.operators.Operator) or compat.operators.mutates(op):
         raise Unsupported(f"the graph calls {op}, which is not a functional operator")
-    if internals.updates_statistics(op, args, kwargs):
+    if compat.operators.updates_statistics(op, args, kwargs):
         raise Unsupported(f"the graph calls {op}, which updates statistics without saying so")
     random, changed = is_random(op, args, kwargs), []
 
     # cuDNN's attention expects in backward the layouts that its forward saw.
-    trains = internals.argument(op, args, kwargs, "compute_log_sumexp") is not False
+    trains = compat.operators.argument(op, args, kwargs, "compute_log_sumexp") is not False
     paired = "cudnn" in op.__name__ and trains
 
     def conform(view: View, traced: torch.Tensor) -> View:
@@ -135,7 +137,7 @@ def call(b: Builder, node: fx.Node, args: Any, kwargs: Any, body: Any = None) ->
     args, kwargs = _pairs((node.args, node.kwargs), (args, dict(kwargs)), conform)
     value: Any = node.meta.get("val")
     if changed and op not in _FILLING:
-        value = internals.fake_call(changed[0], op, lambda: materialize((args, kwargs), _empty))
+        value = compat.fake.call(changed[0], op, lambda: materialize((args, kwargs), _empty))
 
     if op.__name__.startswith(f"{_ATTENTION}flash_attention_for_cpu."):
         # torch 2.11 traces the log-sum-exp as float32 even where the real one is float64.

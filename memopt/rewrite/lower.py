@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from .. import compat
 from .. import strides as layouts
-from .. import torch_internals as internals
 from ..capture.joint import Joint
 from ..errors import Unsupported
 from ..ir import Form, Program, Receiver, Storage, View
@@ -32,21 +32,21 @@ _REINTERPRETATIONS = (
 
 def lower(joint: Joint, rewrite: bool = True) -> Program:
     """Without `rewrite` the program is eager's own sequence of operators."""
-    with internals.without_autocast():
+    with compat.autograd.without_autocast():
         return _Lowering(joint, rewrite).program()
 
 
 def _root(node: fx.Node) -> fx.Node:
     """The node whose memory this one views."""
-    while internals.is_view(node.target) or (
-        node.target is operator.getitem and internals.is_view(node.all_input_nodes[0].target)
+    while compat.operators.is_view(node.target) or (
+        node.target is operator.getitem and compat.operators.is_view(node.all_input_nodes[0].target)
     ):
         node = node.all_input_nodes[0]
     return node
 
 
 def count_up(*counters: torch.Tensor) -> None:
-    internals.add_to_all(counters, 1)
+    compat.tensors.add_to_all(counters, 1)
 
 
 class _Lowering:
@@ -276,7 +276,7 @@ class _Lowering:
             return self.follows(*args)
         if op in _REINTERPRETATIONS:
             return library.call(b, node, args, kwargs, _copy_of(op))
-        if internals.is_view(op):
+        if compat.operators.is_view(op):
             return self.view(node, args, kwargs)
         for rule in RULES.get(op, ()) if self.rewrite else ():
             if (result := rule(b, node, *args, **kwargs)) is not None:

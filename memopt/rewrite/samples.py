@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 from ..ir import Form, Op, Ref, Storage, View, views_in
 from ..kernels.concatenate import Concatenate
 from ..kernels.log_sum_exp import LogSumExp
@@ -127,7 +127,7 @@ def _in_call(op: Op, first: View, place: Place) -> Places | None:
         wide = [v for v in (*args, *results) if len(v.shape) > 2 and v.shape[0] == first.shape[0]]
         return dict.fromkeys(wide, place) if len(first.shape) == 4 else None
     if op.name in FUSED_LAYERS:
-        masked = internals.argument(op.body, op.args, op.kwargs, "mask") is not None
+        masked = compat.operators.argument(op.body, op.args, op.kwargs, "mask") is not None
         sequences = [view for view in (*args, *results) if len(view.shape) > 2]
         return None if masked else dict.fromkeys(sequences, place)
     count = _LEADING.get(op.body, 0) if op.form is not Form.KERNEL else 0

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 from ..ir import Form, Op, View, views_in
 from . import views
 from .builder import accumulator
@@ -69,7 +69,7 @@ def in_slices(op: Op, size: int = 0) -> Op | None:
     if summed or op.body in _CONVOLUTIONS:
         batched = {0, 1} if summed else {0}
     elif "scaled_dot_product" in op.name and "backward" in op.name:
-        if internals.argument(op.body, op.args, op.kwargs, "dropout_p"):
+        if compat.operators.argument(op.body, op.args, op.kwargs, "dropout_p"):
             return None
         batched = {
             at for at, arg in enumerate(op.args) if isinstance(arg, View) and len(arg.shape) > 2

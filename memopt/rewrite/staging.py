@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 from ..ir import Form, Op, Program, View
 from .builder import Builder
 
@@ -16,7 +16,7 @@ _BATCHES = 6
 
 
 def copy_out(*gradients: torch.Tensor) -> Any:
-    copies = internals.copy_all(gradients, 1)
+    copies = compat.tensors.copy_all(gradients, 1)
     return copies if len(copies) > 1 else copies[0]
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 from .cuda_driver import new_stream
 
 _SMALL = 16 << 20  # an arena this small does no harm among ordinary blocks
@@ -39,7 +39,7 @@ _lock = threading.RLock()
 
 
 def _shelf(device: torch.device) -> _Shelf:
-    key = device.index, internals.raw_stream(device.index)
+    key = device.index, compat.cuda.raw_stream(device.index)
     return _shelves.get(key) or _shelves.setdefault(key, _Shelf(device))
 
 
@@ -72,7 +72,7 @@ def _reserve(shelf: _Shelf, blocks: Sequence[int], arena_bytes: int, device: tor
             block["size"]
             for segment in torch.cuda.memory_snapshot()
             if segment["device"] == device.index
-            and segment["stream"] == internals.raw_stream(device.index)
+            and segment["stream"] == compat.cuda.raw_stream(device.index)
             for block in segment["blocks"]
             if block["state"] == "inactive"
         )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 
 if TYPE_CHECKING:
     from .run import Run
@@ -40,7 +40,7 @@ class _Exit(torch.autograd.Function):
         return None, None, None, *[ctx.run.token] * ctx.tokens
 
 
-internals.note_node_hooks(_Exit)
+compat.autograd.note_node_hooks(_Exit)
 
 
 def connect(
@@ -65,7 +65,7 @@ def connect(
         stage = topology.stages[number]
         if stage.feature is not None:
             leave_through(stage.feature)
-            run.watchers[stage.feature] = internals.gradient_watcher(results[stage.feature])
+            run.watchers[stage.feature] = compat.autograd.gradient_watcher(results[stage.feature])
             features.append((stage.outputs, _Stage.apply(run, number, results[stage.feature])))
         else:
             tensors = [inputs[receivers[receiver].position] for receiver in stage.receivers]

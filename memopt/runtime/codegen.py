@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import torch_internals as internals
+from .. import compat
 from ..ir import Storage, View
 from ..kernels import launch
 from ..plan.plan import Plan
@@ -31,7 +31,7 @@ class Writer(StepWriter):
         super().__init__(plan, given)
         self.names |= {
             "lease": arena.lease,
-            "raw_stream": internals.raw_stream,
+            "raw_stream": compat.cuda.raw_stream,
             "device": self.device,
         }
         self.saved: dict[Storage, Saved] = {}
@@ -99,7 +99,7 @@ class Writer(StepWriter):
                 else f"{name}.as_strided({geometry})"
             )
         if targets:
-            copy = self.constant(internals.copy_each)
+            copy = self.constant(compat.tensors.copy_each)
             self.lines.append(f"{copy}([{', '.join(targets)}], [{', '.join(sources)}])")
 
     def forward(self, kept: frozenset[Storage]) -> str:

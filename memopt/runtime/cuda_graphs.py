@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 from ..collector import collector_paused
 from ..errors import MemoptWarning, first_line
 from ..plan.workspace import start_cublas
@@ -41,13 +41,13 @@ class Graphs:
         if self.device.type != "cuda" or torch.cuda.is_current_stream_capturing():
             return None
         addresses = tuple([given[position].data_ptr() for position in self.resident])
-        stream = internals.raw_stream(self.device.index)
+        stream = compat.cuda.raw_stream(self.device.index)
         key = (
             memory.data_ptr(),
             stream,
             addresses,
-            internals.cudnn_flags(),
-            internals.cublas_flags(),
+            compat.cuda.cudnn_flags(),
+            compat.cuda.cublas_flags(),
         )
         replays = self.captured.get(key)
         if replays is None and capture and len(self.captured) < _MOST_CAPTURES:
@@ -63,7 +63,7 @@ class Graphs:
             with (
                 collector_paused(),  # a finalizer's work on this stream would be captured too
                 arena.private_stream(self.device),
-                internals.device_waits_postponed(),
+                compat.cuda.device_waits_postponed(),
             ):
                 if torch.cuda.get_allocator_backend() != "native":  # graphs then own their memory
                     return [CudaGraph(stretch, stream) for stretch in work]
@@ -100,12 +100,12 @@ class _Pool:
 
     def record(self, stretches: Sequence[Callable[[], None]], nbytes: int, stream: int) -> Replays:
         index = self.device.index
-        with internals.allocating_from(index, _lasting_pool(self.device)):
+        with compat.cuda.allocating_from(index, _lasting_pool(self.device)):
             start_cublas(self.device)
         torch.cuda.current_stream().synchronize()
         nbytes = max(nbytes, 0 if self.occupant is None else len(self.occupant))
-        with internals.allocating_from(index, self.handle):
-            weakref.finalize(self, internals.release_pool, index, self.handle).atexit = False
+        with compat.cuda.allocating_from(index, self.handle):
+            weakref.finalize(self, compat.cuda.release_pool, index, self.handle).atexit = False
             self.occupant = None
             self._block(nbytes)  # for the temporaries to carve up
             try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 from ..ir import Pattern
 from ..plan.plan import Plan
 from ..plan.verify import verify
@@ -18,7 +18,7 @@ from .watch import Reads, Watcher, reads_by_delivery
 @contextlib.contextmanager
 def plain_execution(device: torch.device) -> Iterator[None]:
     """Casts and gradients are in the plan already, so neither autocast nor autograd may add any."""
-    with on_device(device), internals.without_autocast(), internals.without_autograd():
+    with on_device(device), compat.autograd.without_autocast(), compat.autograd.without_autograd():
         yield
 
 

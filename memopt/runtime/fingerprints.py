@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from .. import streams
+from .. import compat, streams
 from .. import strides as layouts
-from .. import torch_internals as internals
 from ..ir import Storage, View
 from ..kernels import fingerprint, launch
 
@@ -40,7 +39,7 @@ class Fingerprinter:
         start, blocks = self._kernel
         tensors = [each.clone() if each.data_ptr() % 4 else each for each in tensors]
         table = fingerprint.table(tensors).pin_memory().to(self.device, non_blocking=True)
-        start(internals.raw_stream(self.device.index), table.data_ptr(), blocks.data_ptr())
+        start(compat.cuda.raw_stream(self.device.index), table.data_ptr(), blocks.data_ptr())
         return table[: len(tensors)]
 
     def __call__(self, tensors: Mapping[Storage, torch.Tensor]) -> Pending:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import torch_internals as internals
+from .. import compat
 from ..ir import SNAPSHOT_BYTES, Program
 from ..rewrite.prune import flows
 
@@ -56,14 +56,16 @@ class Replay:
             cuda = self.device.type == "cuda"
             state = torch.get_rng_state(), torch.cuda.get_rng_state(self.device) if cuda else None
         attention = [backend for backend, enabled in _BACKENDS.items() if enabled()]
-        return Recording(kept, [internals.version(tensor) for tensor in kept], state, attention)
+        return Recording(
+            kept, [compat.tensors.version(tensor) for tensor in kept], state, attention
+        )
 
     def _forward(self, recording: Recording) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         inputs = []
         for index, (tensor, version) in enumerate(zip(recording.inputs, recording.versions)):
             if index in self.inert or index in self.copied:
                 inputs.append(tensor.clone())
-            elif internals.version(tensor) == version:
+            elif compat.tensors.version(tensor) == version:
                 inputs.append(tensor.view_as(tensor))  # keeps the caller's hooks from firing twice
             else:
                 raise RuntimeError(

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 from ..ir import Pattern, Program
 from ..strides import extent
 from .executable import Executable, plain_execution
@@ -92,7 +92,7 @@ class Run:
         # Autograd does not know that these share memory, so it would not pass a change in place on.
         homes = [program.outputs[index].storage for index in program.tangents]
         self.aliases = [
-            (self.outputs[index], internals.version(self.outputs[index]))
+            (self.outputs[index], compat.tensors.version(self.outputs[index]))
             for index, home in zip(program.tangents, homes)
             if homes.count(home) > 1 or home in executable.positions
         ]
@@ -118,11 +118,11 @@ class Run:
         self.recording, self.replays = recording, True
 
     def _enter_task(self) -> None:
-        if self.task != (task := internals.backward_id()):
+        if self.task != (task := compat.autograd.backward_id()):
             self._leave_task()  # an exception may have cut the last backward short
             self.task = task
             leave = weakref.WeakMethod(self._leave_task)
-            internals.after_backward(lambda: (leave() or _nothing)())
+            compat.autograd.after_backward(lambda: (leave() or _nothing)())
 
     def _leave_task(self) -> None:
         self.task, self.fresh, self.arrived, self.passes, self.ready = None, {}, set(), [], {}
@@ -139,7 +139,7 @@ class Run:
                 waiting.awaited.remove(output)
             (self.fresh if waiting is None else waiting.tangents)[output] = tangent
 
-    @internals.disable_dynamo  # a backward inside an optimized forward must not be traced
+    @compat.dynamo.disable  # a backward inside an optimized forward must not be traced
     def gradients(self, number: int) -> list[torch.Tensor | None]:
         with self.lock:
             self._enter_task()
@@ -155,14 +155,16 @@ class Run:
             running, self.passes = self.passes, [each for each in self.passes if each.owed]
             if running and not self.passes and self.executable.plan.outputs_share:
                 self.graph.saw_outputs(bool(self.large_outputs))
-            if not internals.keeps_graph():
+            if not compat.autograd.keeps_graph():
                 self.spent.add(number)
                 if len(self.spent) == len(self.graph.topology.stages):
                     self.release()
             return [self.ready.pop(receiver, None) for receiver in receivers]
 
     def _can_bypass(self, feature: int) -> bool:
-        plain = internals.accumulates_everywhere() and not _reason_to_replay(self.fresh.values())
+        plain = compat.autograd.accumulates_everywhere() and not _reason_to_replay(
+            self.fresh.values()
+        )
         plain = plain and not self.replays
         return bool(self.fresh) and plain and not self.started and not self.watchers[feature]()
 
@@ -193,7 +195,7 @@ class Run:
                 "Trying to backward through the graph a second time, after its saved tensors were "
                 "freed. Specify retain_graph=True in the earlier call of backward()."
             )
-        if any(internals.version(tensor) != version for tensor, version in self.aliases):
+        if any(compat.tensors.version(tensor) != version for tensor, version in self.aliases):
             raise RuntimeError(
                 "An optimized model returned views of one tensor, and one of them has been "
                 "modified by an inplace operation. Clone it before changing it."
@@ -218,7 +220,7 @@ class Run:
         # The caller's part of a bypassed feature is late if another device's thread computes it.
         late = (topology.outputs - reached | bypassed) - self.arrived
         to_come = any(_will_run(self.exit_nodes[output]) for output in late)
-        final = complete and not (self.passes or internals.keeps_graph() or to_come)
+        final = complete and not (self.passes or compat.autograd.keeps_graph() or to_come)
         final = final and not topology.independent_of(reached)
         if final and pattern == executable.pattern:
             steps = executable.code.backward(self.given, self.outside, self.arena, tangents)
@@ -229,7 +231,7 @@ class Run:
         watch, awaited = self.watch, pattern.present - tangents.keys()
         assert watch is not None
         # Without hooks no code of the user's runs between the stages, so one check serves all.
-        hooked = any(map(internals.has_gradient_hooks, self.recording.inputs))
+        hooked = any(map(compat.autograd.has_gradient_hooks, self.recording.inputs))
         if not (hooked or any(watched() for watched in self.watchers.values())):
             with plain_execution(executable.device):
                 self.comparisons.append(watch.check(executable.reads))
@@ -247,17 +249,17 @@ def _nothing() -> None:
 def _reason_to_replay(tangents: Iterable[torch.Tensor]) -> str | None:
     if torch.is_grad_enabled():
         return "create_graph=True"
-    return None if all(map(internals.is_plain, tangents)) else "a batched or sparse gradient"
+    return None if all(map(compat.tensors.is_plain, tangents)) else "a batched or sparse gradient"
 
 
 def _will_run(node: weakref.ref[Any]) -> bool:
-    return (alive := node()) is not None and internals.will_execute(alive)
+    return (alive := node()) is not None and compat.autograd.will_execute(alive)
 
 
 def _copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """With the same strides; in one launch for the usual, dense floats."""
     usual = [t for t in tensors if t.is_floating_point() and t.is_contiguous()]
-    fast = dict(zip(map(id, usual), internals.copy_all(usual, 1))) if usual else {}
+    fast = dict(zip(map(id, usual), compat.tensors.copy_all(usual, 1))) if usual else {}
 
     def copy(t: torch.Tensor) -> torch.Tensor:
         span = extent(t.shape, t.stride())

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import compat
 from .. import strides as layouts
-from .. import torch_internals as internals
 from ..ir import Form, Op, Step, Storage, Tensor, View
 from ..kernels import launch
 from ..plan.plan import Plan
@@ -132,7 +132,9 @@ class StepWriter:
         op = step.op
         arguments = [self.argument(arg, step) for arg in op.args]
         arguments += [f"{key}={self.argument(value, step)}" for key, value in op.kwargs.items()]
-        return f"{self.constant(internals.direct(op.body))}({', '.join([*arguments, *extra])})"
+        return (
+            f"{self.constant(compat.operators.direct(op.body))}({', '.join([*arguments, *extra])})"
+        )
 
     def allocating_call(self, step: Step) -> None:
         results = step.op.results

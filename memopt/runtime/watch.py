@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import torch_internals as internals
+from .. import compat
 from ..ir import Form, Storage, View
 from ..plan.plan import Plan
 from .fingerprints import Fingerprinter
@@ -62,7 +62,7 @@ class Watch:
 
     def __init__(self, watcher: Watcher, tensors: Mapping[Storage, torch.Tensor]) -> None:
         self.watcher, self.tensors = watcher, tensors
-        self.versions = {storage: internals.version(each) for storage, each in tensors.items()}
+        self.versions = {storage: compat.tensors.version(each) for storage, each in tensors.items()}
         # The host cannot wait inside the user's own CUDA graph. Its warm-up steps are watched.
         cuda = watcher.costs.device.type == "cuda"
         captured = cuda and torch.cuda.is_current_stream_capturing()
@@ -73,7 +73,7 @@ class Watch:
         """Raise if a version has moved. Returns a function that raises if a value has."""
         views, copied = self.watcher.views, self.watcher.copied
         for storage in reads.every - copied:
-            if internals.version(self.tensors[storage]) != self.versions[storage]:
+            if compat.tensors.version(self.tensors[storage]) != self.versions[storage]:
                 raise _changed(views[storage], storage in reads.recomputing)
         return self.compare(reads.recomputing - copied)
 

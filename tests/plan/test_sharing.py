@@ -7,7 +7,7 @@ from compare import assert_matches_eager
 from networks import BLOCKS, network
 
 import memopt
-from memopt import torch_internals
+from memopt import compat
 from memopt.runtime import arena
 
 POLICIES = ["packed", "module_type", "none"]
@@ -35,7 +35,7 @@ def test_tensors_live_in_their_buffers(device, sharing, monkeypatch):
         written.append(out.data_ptr())
         return torch.mm(a, b, out=out)
 
-    monkeypatch.setattr(torch_internals, "direct", lambda f: recording_mm if f is torch.mm else f)
+    monkeypatch.setattr(compat.operators, "direct", lambda f: recording_mm if f is torch.mm else f)
     monkeypatch.setattr(arena, "lease", recording_lease)
     model = network("residual").to(device, torch.float64)
     memopt.optimize(model, (4, 3, 8, 8), sharing=sharing, budget=1 << 30)

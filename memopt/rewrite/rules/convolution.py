@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ... import compat
 from ... import strides as layouts
-from ... import torch_internals as internals
 from ...ir import View
 from .. import views
 from ..builder import FLOATS, Builder
@@ -27,8 +27,8 @@ from .registry import rule
 
 aten = torch.ops.aten
 _PROBE_ELEMENTS = 1 << 24
-_CUDNN = internals.direct(aten.cudnn_convolution.out)
-_BACKWARD = internals.direct(aten.convolution_backward.default)
+_CUDNN = compat.operators.direct(aten.cudnn_convolution.out)
+_BACKWARD = compat.operators.direct(aten.convolution_backward.default)
 
 
 class Geometry(NamedTuple):
@@ -66,7 +66,7 @@ def cudnn_convolve(
     x: torch.Tensor, weight: torch.Tensor, how: Geometry, *, out: torch.Tensor
 ) -> None:
     stride, padding, dilation, groups, traced = how
-    *flags, tf32 = every = internals.cudnn_flags()
+    *flags, tf32 = every = compat.cuda.cudnn_flags()
     tf32 = tf32 and (traced is None or _eager_uses_tf32(traced, every))  # never less exact
     _CUDNN(x, weight, padding, stride, dilation, groups, *flags, tf32, out=out)
 

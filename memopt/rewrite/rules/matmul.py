@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ... import compat
 from ... import strides as layouts
-from ... import torch_internals as internals
 from ...ir import View
 from .. import library, views
 from ..builder import Builder
@@ -114,7 +114,7 @@ def add_bias(b: Builder, node: fx.Node, x: Any, bias: Any, alpha: Any = 1) -> Vi
     if x.numel != out.numel or x.strides[-1] != 1 or not layouts.is_dense(x.shape, x.strides):
         return None
     source = node.all_input_nodes[0]
-    while len(source.users) == 1 and internals.is_view(source.target):
+    while len(source.users) == 1 and compat.operators.is_view(source.target):
         source = source.all_input_nodes[0]
     if len(source.users) > 1:
         return None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import fx
 
-from ... import torch_internals as internals
+from ... import compat
 from ...ir import View, views_in
 from ..builder import FLOATS, Builder
 from ..terms import Term, rounded, term
@@ -54,11 +54,11 @@ def rule(*ops: Any, first: bool = False) -> Callable[[_Function], _Function]:
         for op in ops:
             overloads = (
                 [op]
-                if isinstance(op, internals.Operator)
+                if isinstance(op, compat.operators.Operator)
                 else [getattr(op, n) for n in op.overloads()]
             )
             for each in overloads:
-                if not internals.mutates(each):
+                if not compat.operators.mutates(each):
                     rules = RULES.setdefault(each, [])
                     rules.insert(0 if first else len(rules), function)
         return function

@@ -1,0 +1,15 @@
+"""Every private PyTorch API that memopt uses, by subject. Tested on torch 2.11 and 2.14."""
+
+from . import aot, autograd, callers, cuda, dynamo, fake, operators, profiler, tensors
+
+__all__ = [
+    "aot",
+    "autograd",
+    "callers",
+    "cuda",
+    "dynamo",
+    "fake",
+    "operators",
+    "profiler",
+    "tensors",
+]

@@ -1,0 +1,145 @@
+"""AOTAutograd, which traces a graph together with its backward."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._subclasses import fake_tensor
+
+from ..errors import Unsupported, first_line
+from .callers import MEMOPT
+from .tensors import leaves
+
+
+class Exported(NamedTuple):
+    module: fx.GraphModule
+    inputs: tuple[fx.Node, ...]
+    outputs: dict[int, fx.Node]
+    tangents: dict[int, fx.Node]
+    gradients: dict[int, fx.Node]
+    updates: dict[int, tuple[fx.Node, fx.Node | None]]  # input: its new value, and that's tangent
+
+
+@contextlib.contextmanager
+def _upsampling_kept_whole() -> Iterator[None]:
+    """Tracing would decompose upsampling into gathers, with several times the memory and time."""
+    removed = []
+    for mode in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d"):
+        for packet in (f"upsample_{mode}", f"_upsample_{mode.replace('nearest', 'nearest_exact')}"):
+            for overload in ("default", "vec"):
+                op = getattr(getattr(torch.ops.aten, packet, None), overload, None)
+                if op is not None:
+                    removed.append((op, dict(op.py_kernels)))
+    keys = torch._C.DispatchKey
+    try:
+        for op, _ in removed:
+            op.py_kernels.pop(keys.Autograd, None)
+            op.py_kernels.pop(keys.CompositeImplicitAutograd, None)
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, kernels in removed:
+            op.py_kernels.update(kernels)
+            op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def _miopen_batch_norm_as_native() -> Iterator[None]:
+    """PyTorch does this for cuDNN's. As it is, it would hide its update of the statistics."""
+    op, key = torch.ops.aten.miopen_batch_norm.default, torch._C.DispatchKey.Autograd
+    before = dict(op.py_kernels)
+    op.py_kernels[key] = torch.ops.aten.native_batch_norm.default
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.clear()
+        op.py_kernels.update(before)
+        op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def _custom_functions_released() -> Iterator[None]:
+    """Tracing makes a class for each call of a custom Function, which holds what it saved.
+
+    Each keeps the one before alive, so it would take a collection for every layer to free them.
+    """
+    before = set(torch.autograd.Function.__subclasses__())
+    try:
+        yield
+    finally:
+        for kind in set(torch.autograd.Function.__subclasses__()) - before:
+            cells = zip(kind.backward.__code__.co_freevars, kind.backward.__closure__ or ())
+            for name, cell in cells if kind.__name__ == "ApplyTemplate" else ():
+                # Real tensors are another thread's.
+                if name == "saved_values" and any(
+                    map(fake_tensor.is_fake, leaves(cell.cell_contents))
+                ):
+                    cell.cell_contents = None
+
+
+def export_joint(function: Callable[..., Any], examples: Sequence[Any]) -> Exported:
+    from torch._dynamo.convert_frame import compile_lock
+    from torch._functorch import config
+    from torch._functorch._aot_autograd import descriptors as kinds
+    from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, *inputs: Any) -> Any:
+            return function(*inputs)
+
+    # Left alone, backward would be traced under the forward's autocast.
+    with (
+        compile_lock,
+        config.patch(backward_pass_autocast="off"),
+        _upsampling_kept_whole(),
+        _miopen_batch_norm_as_native(),
+        _custom_functions_released(),
+        contextlib.ExitStack() as stack,
+    ):
+        try:
+            joint = aot_export_joint_with_descriptors(
+                stack, Wrapper(), tuple(examples), keep_inference_input_mutations=True
+            )
+        except (RuntimeError, AssertionError) as error:
+            culprit = traceback.extract_tb(error.__traceback__)[-1].filename
+            if isinstance(error, torch.OutOfMemoryError) or culprit.startswith(MEMOPT):
+                raise
+            raise Unsupported(f"PyTorch cannot trace its backward: {first_line(error)}") from error
+    if any(info.mutates_metadata for info in joint._aot_state.fw_metadata.input_info):
+        raise Unsupported("the graph changes an input's shape or strides in place")
+    if joint._aot_state.fw_metadata.grad_enabled_mutation is not None:
+        raise Unsupported("the graph leaves grad mode changed")
+
+    module = joint.graph_module
+    inputs: list[fx.Node] = []
+    tangents, update_tangents = {}, {}
+    for node in module.graph.find_nodes(op="placeholder"):
+        desc = node.meta["desc"]
+        if isinstance(desc, kinds.PlainAOTInput) and desc.idx == len(inputs):
+            inputs.append(node)
+        elif not isinstance(desc, kinds.TangentAOTInput):
+            raise Unsupported("the graph writes to inputs that overlap, or has side effects")
+        elif isinstance(desc.output, kinds.PlainAOTOutput):
+            tangents[desc.output.idx] = node
+        elif isinstance(desc.output, kinds.InputMutationAOTOutput):
+            update_tangents[desc.output.mutated_input.idx] = node  # type: ignore[attr-defined]
+        else:
+            raise Unsupported(
+                "the graph returns views of one tensor that tracing cannot tell apart"
+            )
+
+    outputs, gradients, updates = {}, {}, {}
+    end: Any = module.graph.output_node()
+    for value, desc in zip(end.args[0], end.meta["desc"]):
+        if isinstance(desc, kinds.PlainAOTOutput):
+            outputs[desc.idx] = value
+        elif isinstance(desc, kinds.GradAOTOutput) and value is not None:
+            gradients[desc.grad_of.idx] = value  # type: ignore[attr-defined]
+        elif isinstance(desc, kinds.InputMutationAOTOutput):
+            index = desc.mutated_input.idx  # type: ignore[attr-defined]
+            updates[index] = (value, update_tangents.get(index))
+    return Exported(module, tuple(inputs), outputs, tangents, gradients, updates)
