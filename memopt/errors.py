@@ -1,9 +1,37 @@
 """memopt's exceptions and its warning."""
 
+import contextlib
+from collections.abc import Iterator
+
 from .sizes import format_bytes
 
 
-class BudgetError(ValueError):
+class UsageError(Exception):
+    """A mistake that the user can mend. The `memopt` command prints it in one line."""
+
+
+class BadInput(UsageError, ValueError):
+    """A wrong argument, model or file."""
+
+
+class MissingFile(UsageError, FileNotFoundError):
+    """A file or folder that the user named is not there."""
+
+
+class MissingPackage(UsageError, ImportError):
+    """An extra, or the user's own code, cannot be imported."""
+
+
+@contextlib.contextmanager
+def checking_input() -> Iterator[None]:
+    """Turn ValueError into BadInput, around code that only checks what the user gave."""
+    try:
+        yield
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+
+
+class BudgetError(BadInput):
     """No plan fits the budget. `minimum_bytes` is the smallest budget that one does."""
 
     def __init__(self, budget_bytes: int, minimum_bytes: int, culprit: str) -> None:

@@ -1,9 +1,14 @@
 """What a tensor is beyond its values, and the one walker of nested values."""
 
-from collections.abc import Callable
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils import _pytree as pytree
 
 copy_all = torch._foreach_mul
 copy_each = torch._foreach_copy_
@@ -11,11 +16,104 @@ add_to_all = torch._foreach_add_
 
 
 def leaves(value: Any) -> list[Any]:
-    return torch.utils._pytree.tree_leaves(value)
+    """Everything in a pytree, tensor or not."""
+    return pytree.tree_leaves(value)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, function, value)
+def tensor_leaves(value: Any) -> list[torch.Tensor]:
+    """The tensors in a pytree, and in any other mapping, tuple, list or dataclass in it."""
+    return list(_walk(value, 0, ()))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """`tensor_leaves`, and the tensors that plain objects hold, such as a distribution's.
+
+    It looks two objects deep, and not into modules. A tensor may be listed more than once.
+    """
+    return list(_walk(value, 2, ()))
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any, *, share: bool = False) -> Any:
+    """A copy of `value`, with `function` applied to its `tensor_leaves`.
+
+    With `share`, a container in which no tensor changed is not copied.
+    """
+    return _mapped(function, value, share)[0]
+
+
+def _walk(value: Any, depth: int, parents: tuple[int, ...]) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif id(value) not in parents:
+        parents, children = (*parents, id(value)), _children(value).values()
+        for child in children:
+            yield from _walk(child, depth, parents)
+        if depth and hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module):
+            walked = {*parents, *map(id, children)}
+            others = [each for each in vars(value).values() if id(each) not in walked]
+            yield from _walk(others, depth - 1, parents)
+
+
+def _mapped(function: Callable[[torch.Tensor], Any], value: Any, share: bool) -> tuple[Any, bool]:
+    """The new value, and whether it differs. Dynamo cannot compare containers with `is`."""
+    if isinstance(value, torch.Tensor):
+        return (new := function(value)), new is not value
+    changes = {}
+    for key, child in _children(value).items():
+        new, differs = _mapped(function, child, share)
+        if differs:
+            changes[key] = new
+    if changes or (not share and (_is_dataclass(value) or _pytree_node(value))):
+        return _replaced(value, changes), True
+    return value, False
+
+
+def _is_dataclass(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+def _pytree_node(value: Any) -> pytree.NodeDef | None:
+    """None for a dataclass too, since pytree's copy would lose what was added to it later."""
+    return (
+        None if _is_dataclass(value) else pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+    )
+
+
+def _children(value: Any) -> dict[Any, Any]:
+    """What a container holds, by position, key or name."""
+    if isinstance(value, PackedSequence):  # its batch_sizes describe it, and stay on the host
+        return {index: value[index] for index in (0, 2, 3)}
+    if (node := _pytree_node(value)) is not None:
+        return dict(enumerate(node.flatten_fn(value)[0]))
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if _is_dataclass(value):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    return {}
+
+
+def _replaced(value: Any, changes: dict[Any, Any]) -> Any:
+    """A copy of a container, with some of its `_children` changed."""
+    if (node := _pytree_node(value)) is not None:
+        items, context = node.flatten_fn(value)
+        return node.unflatten_fn([changes.get(n, item) for n, item in enumerate(items)], context)
+    if isinstance(value, (tuple, list)):
+        return type(value)([changes.get(n, item) for n, item in enumerate(value)])
+    # A shallow copy keeps what the constructor would not, but Dynamo cannot trace it.
+    compiling = torch.compiler.is_compiling()
+    if compiling and _is_dataclass(value):
+        return dataclasses.replace(value, **changes)
+    if isinstance(value, Mapping) and (compiling or not isinstance(value, (dict, UserDict))):
+        return type(value)({**value, **changes})  # type: ignore[call-arg]
+    result = copy.copy(value)
+    for key, item in changes.items():
+        if isinstance(result, (dict, UserDict)):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)  # frozen dataclasses too
+    return result
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -20,7 +20,7 @@ def prepare(
     src: torch.Tensor,
     device: torch.device,
 ) -> list[torch.Tensor | None]:
-    """Both on `device`, in the dtype of the arithmetic, with dst's shape and equal strides."""
+    """Return both on `device`, in the arithmetic's dtype, with dst's shape and equal strides."""
     if dst.is_complex() or src.is_complex():
         raise TypeError("scale and shift need real tensors, but dst or src is complex.")
     wide = dst.dtype in _NEED_FLOAT64 or src.dtype in _NEED_FLOAT64
@@ -52,7 +52,7 @@ def _tensor(
 
 
 def _pageable(tensor: torch.Tensor) -> bool:
-    """CUDA reads pageable memory before the call returns, so copying it need not block."""
+    """Whether CUDA reads it before a copy returns, so that the copy need not block."""
     return not torch.compiler.is_compiling() and not tensor.is_pinned()
 
 
@@ -60,7 +60,7 @@ def _pageable(tensor: torch.Tensor) -> bool:
 def _constant(
     raw: bytes, shape: tuple[int, ...], dtype: torch.dtype, stream: streams.Stream
 ) -> torch.Tensor:
-    """Uploaded once for each stream, which then orders its upload, its uses and its release."""
+    """The values, uploaded once for each stream, which then orders their use and release."""
     assert stream is not None
     with torch.inference_mode(False):
         values = torch.tensor(np.frombuffer(raw).reshape(shape), dtype=dtype, device="cpu")

@@ -1,5 +1,6 @@
 """`ExternalOp`: a module as another framework's operator, on that framework's arrays."""
 
+import collections
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,17 +9,17 @@ import torch
 from torch import nn
 
 from .. import module_state, streams
-from . import history, rehearsal
+from . import history, probe
+from .addresses import check_writable, is_read_only, overlap, span_bytes
 from .foreign import borrow, foreign_stream
 from .history import Call, Setting
-from .memory import check_writable, is_read_only, overlap, span_bytes
-from .rehearsal import Signature, Writes, as_outputs
+from .probe import Signature, Writes, as_outputs, signature_of
 from .transfer import copy_
 
 Arrays = Any  # a list or tuple of arrays; one array stands for a list of one
 _Named = dict[str, torch.Tensor]  # keyed as errors name them: "inputs[0]"
 
-_MOST_REHEARSALS = 256  # for a module that keeps changing, copying its arguments is quicker
+_MOST_PROBES = 256  # for a module that keeps changing, copying its arguments is quicker
 _META = torch.device("meta")
 _CPU = torch.device("cpu")
 
@@ -34,9 +35,9 @@ class ExternalOp:
         if not isinstance(module, nn.Module):
             raise TypeError(f"ExternalOp wraps an nn.Module, not {type(module).__name__}.")
         self.module = module
-        self._history = history.History()
+        self._calls: collections.deque[Call] = collections.deque(maxlen=history.REMEMBERED_CALLS)
         self._snapshot: _Named = {}  # of the buffers, for the calls since they last changed
-        self._rehearsals: dict[tuple[Any, ...], Writes] = {}
+        self._probed: dict[tuple[Any, ...], Writes] = {}
 
     @property
     def param_names(self) -> list[str]:
@@ -54,9 +55,9 @@ class ExternalOp:
             raise ValueError(f"Got {len(input_shapes)} input shapes but {len(dtypes)} dtypes.")
         signature = tuple((tuple(shape), dtype) for shape, dtype in zip(input_shapes, dtypes))
         with contextlib.suppress(RuntimeError):  # a module that reads values needs real ones
-            return rehearsal.output_shapes(self.module, signature, _META)
+            return probe.output_shapes(self.module, signature, _META)
         try:
-            return rehearsal.output_shapes(self.module, signature, own[0].device if own else _CPU)
+            return probe.output_shapes(self.module, signature, own[0].device if own else _CPU)
         except RuntimeError as error:
             raise ValueError(
                 f"The module does not take inputs of shapes {list(input_shapes)} and dtypes "
@@ -69,24 +70,21 @@ class ExternalOp:
         Returns a token by which `backward` can name this call.
         """
         with _on_stream(stream, inputs, self._uses_own(params)) as device, torch.no_grad():
-            xs, weights, arrays = self._borrow_arguments(inputs, params, device)
+            xs, weights, addresses = self._borrow_arguments(inputs, params, device)
             targets = _borrow_all("outputs", outputs)
             _check_targets(targets, xs | weights)
 
             values, setting = history.fingerprints([*xs.values()]), Setting.of(self.module, device)
-            call = Call(self.module, _signature(xs), values, arrays, setting, self._snapshot)
-            writes = self._writes(call.signature, setting)
+            signature = signature_of(xs.values())
+            call = Call(self.module, signature, values, addresses, setting, self._snapshot)
+            writes = self._writes(signature, setting)
             own = dict(self.module.named_buffers())
             changing = own if writes.buffers else {}
             # Work on copies, so that a refused call leaves the buffers as they were.
             buffers = {name: x.to(device, copy=name in changing) for name, x in own.items()}
             _reseed_cudnn_dropout(self.module, device)
             results, call.drawn = self._run(xs, weights, buffers, writes)
-            _check_count("outputs", outputs, len(results))
-            for name, target, result in _match("outputs", targets, results):
-                _check_like(name, target, result)
-
-            for _, target, result in _match("outputs", targets, results):
+            for _, target, result in _paired("outputs", outputs, targets, results):
                 copy_(target, result, non_blocking=target.is_cuda and result.is_cuda)
             if changing:
                 self._snapshot |= {name: buffer.clone() for name, buffer in changing.items()}
@@ -96,7 +94,7 @@ class ExternalOp:
                     buffer.copy_(buffers[name])
                 else:
                     buffer.data = buffers[name].to(buffer.device, copy=True)
-            self._history.calls.append(call)
+            self._calls.append(call)
             return call
 
     def backward(
@@ -119,7 +117,7 @@ class ExternalOp:
             _on_stream(stream, inputs, self._uses_own(params)) as device,
             torch.inference_mode(False),
         ):
-            xs, weights, given = self._borrow_arguments(inputs, params, device)
+            xs, weights, addresses = self._borrow_arguments(inputs, params, device)
             upstream = _borrow_all("grad_outputs", grad_outputs)
             targets: _Named = {}
             leaves = []
@@ -128,10 +126,8 @@ class ExternalOp:
                 ("grad_params", self._in_order("grad_params", grad_params), weights),
             ):
                 if arrays is not None:
-                    _check_count(kind, arrays, len(sources))
                     wanted = _borrow_all(kind, arrays)
-                    for name, target, source in _match(kind, wanted, list(sources.values())):
-                        _check_like(name, target, source)
+                    for name, target, source in _paired(kind, arrays, wanted, [*sources.values()]):
                         if not (source.is_floating_point() or source.is_complex()):
                             raise TypeError(f"{name} must be None: {source.dtype} has no gradient.")
                         targets[name] = target
@@ -140,17 +136,15 @@ class ExternalOp:
 
             now = Setting.of(self.module, device)
             if call is None:
-                call = self._history.find([*xs.values()], _signature(xs), given, now)
+                call = history.find(self._calls, [*xs.values()], addresses, now)
             elif not isinstance(call, Call) or call.module is not self.module:
                 raise TypeError("call must be what this operator's forward returned.")
-            elif call.signature != _signature(xs):
+            elif call.signature != signature_of(xs.values()):
                 raise ValueError("call is from a forward on inputs of other shapes or dtypes.")
             with torch.enable_grad():
-                results = self._replay(xs, weights, device, call, now)
-            _check_count("grad_outputs", grad_outputs, len(results))
+                results = self._recompute(xs, weights, device, call, now)
             roots, seeds = [], []
-            for name, seed, result in _match("grad_outputs", upstream, results):
-                _check_like(name, seed, result)
+            for _, seed, result in _paired("grad_outputs", grad_outputs, upstream, results):
                 if result.requires_grad:
                     roots.append(result)
                     seeds.append(seed.to(result.device, copy=True))  # backward may write to it
@@ -184,7 +178,7 @@ class ExternalOp:
 
     def _borrow_arguments(
         self, inputs: Arrays, params: Arrays, device: torch.device
-    ) -> tuple[_Named, _Named, history.Arrays]:
+    ) -> tuple[_Named, _Named, history.Addresses]:
         xs = {f"inputs[{index}]": borrow(x) for index, x in enumerate(_as_list(inputs))}
         own = list(self.module.named_parameters())
         params = [None] * len(own) if params is None else self._in_order("params", params)
@@ -198,17 +192,17 @@ class ExternalOp:
             if tensor.device != device:
                 raise ValueError(f"{name} is on device {tensor.device}, but inputs[0] on {device}.")
         given = [*_as_list(inputs), *_as_list(params)]
-        return xs, weights, history.Arrays(given, [*(xs | weights).values()])
+        return xs, weights, history.Addresses(given, [*(xs | weights).values()])
 
     def _writes(self, signature: Signature, setting: Setting) -> Writes:
-        """Where the module cannot be rehearsed, it is taken to write to everything."""
+        """What a call writes to: everything, for a module that cannot be probed."""
         key = signature, setting.attributes, torch.is_grad_enabled()
-        if (found := self._rehearsals.get(key)) is None:
+        if (found := self._probed.get(key)) is None:
             found = Writes([True] * (len(signature) + len(self.param_names)), True)
-            if len(self._rehearsals) < _MOST_REHEARSALS:
+            if len(self._probed) < _MOST_PROBES:
                 with contextlib.suppress(Exception):  # not all can be copied, or run without values
-                    found = rehearsal.writes(self.module, signature)
-                self._rehearsals[key] = found
+                    found = probe.writes(self.module, signature)
+                self._probed[key] = found
         training = any(module.training for module in self.module.modules())
         return found._replace(buffers=found.buffers or training)
 
@@ -217,7 +211,7 @@ class ExternalOp:
     ) -> tuple[list[torch.Tensor], module_state.RandomStates]:
         """The results, and the states that random numbers were drawn from. Updates `buffers`."""
         # What the caller gave is never overwritten: an in-place module gets a copy. A write that
-        # the rehearsal missed could crash on read-only memory, so that is always copied.
+        # the probe missed could crash on read-only memory, so that is always copied.
         arguments = [
             tensor.clone() if overwritten or is_read_only(tensor) else tensor
             for tensor, overwritten in zip((xs | weights).values(), writes.arguments)
@@ -228,7 +222,7 @@ class ExternalOp:
         buffers.update({name: tensors[name] for name in buffers})  # those that it assigned
         return as_outputs(result), module_state.moved_on(states)
 
-    def _replay(
+    def _recompute(
         self, xs: _Named, weights: _Named, device: torch.device, call: Call | None, now: Setting
     ) -> list[torch.Tensor]:
         setting, states = (call.setting, call.drawn) if call else (now, {})
@@ -238,7 +232,7 @@ class ExternalOp:
             module_state.revisiting(self.module, setting.attributes, states),
             torch.autocast(device.type, setting.autocast, enabled=setting.autocast is not None),
         ):
-            writes = self._writes(_signature(xs), setting)
+            writes = self._writes(signature_of(xs.values()), setting)
             results, drawn = self._run(xs, weights, buffers, writes)
         read = before.keys() - setting.unread_buffers if writes.buffers else ()
         if call is None and (
@@ -291,16 +285,16 @@ def _borrow_all(kind: str, arrays: Arrays) -> _Named:
     return {f"{kind}[{i}]": borrow(x) for i, x in enumerate(_as_list(arrays)) if x is not None}
 
 
-def _match(
-    kind: str, given: _Named, others: list[torch.Tensor]
+def _paired(
+    kind: str, arrays: Arrays, borrowed: _Named, others: list[torch.Tensor]
 ) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
-    """Each array that was given, with its name and the tensor in the same position."""
+    """Each borrowed array, with its name and the tensor in its position, which must be like it."""
+    _check_count(kind, arrays, len(others))
     named = ((f"{kind}[{index}]", other) for index, other in enumerate(others))
-    return [(name, given[name], other) for name, other in named if name in given]
-
-
-def _signature(xs: _Named) -> Signature:
-    return tuple((tuple(x.shape), x.dtype) for x in xs.values())
+    pairs = [(name, borrowed[name], other) for name, other in named if name in borrowed]
+    for pair in pairs:
+        _check_like(*pair)
+    return pairs
 
 
 def _check_count(kind: str, arrays: Arrays, expected: int) -> None:

@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import math
 import numbers
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -17,11 +16,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .. import streams
+from .. import streams, terminal
+from ..errors import BadInput
 from .affine import Coefficients
-from .collector import Collector
 from .gpu import GPU
 from .readers import Reader, open_reader
+from .results import ResultRows
 from .transfer import copy_
 
 Progress = Callable[[int, int | None], None]
@@ -61,28 +61,28 @@ def extract(
         raise TypeError(
             f"progress must be a bool or a function of (done, total), not {progress!r}."
         )
-    report = _print_progress if progress is True else progress
-
     reader = open_reader(data)
-    collector = Collector(out, data, 0 if reader is None else reader.total)
+    results = ResultRows(out, data, 0 if reader is None else reader.total)
     if reader is None:
-        return collector.result()
-    with _evaluating(model), torch.no_grad():
-        pipeline = _Pipeline(model, reader, collector, int(batch_size), scale, shift)
+        return results.result()
+    with _evaluating(model), torch.no_grad(), _reporting(progress, reader.total) as report:
+        pipeline = _Pipeline(model, reader, results, int(batch_size), scale, shift)
         try:
             for _ in pipeline.run():
-                if report:
-                    report(collector.count, reader.total)
+                report(results.count, reader.total)
         finally:
             pipeline.drain()
-            if progress is True:
-                print(file=sys.stderr)
-    return collector.result()
+    return results.result()
 
 
-def _print_progress(done: int, total: int | None) -> None:
-    text = f"{done:,} samples" if total is None else f"{done:,} of {total:,} samples"
-    print(f"\r{text}", end="", file=sys.stderr, flush=True)
+@contextlib.contextmanager
+def _reporting(progress: bool | Progress | None, total: int | None) -> Iterator[Progress]:
+    if progress is not True:
+        yield progress or (lambda done, total: None)
+        return
+    unit = "samples" if total is None else f"of {total:,} samples"
+    with terminal.progress(total=total, plain="\r{}") as advance:
+        yield lambda done, _: advance(done, lambda: f"{done:,} {unit}")
 
 
 @contextlib.contextmanager
@@ -142,16 +142,16 @@ class _Pipeline:
         self,
         model: nn.Module,
         reader: Reader,
-        collector: Collector,
+        results: ResultRows,
         batch_size: int,
         scale: Coefficients,
         shift: Coefficients,
     ) -> None:
-        self.model, self.reader, self.collector = model, reader, collector
+        self.model, self.reader, self.results = model, reader, results
         self.scale, self.shift = scale, shift
         self.batch_size = min(batch_size, reader.total or batch_size)
         self.device = _home(model)
-        self.result: tuple[torch.Size, torch.dtype] | None = None  # for one sample
+        self.row_form: tuple[torch.Size, torch.dtype] | None = None  # of one sample's result
 
         dtype = _input_dtype(model, reader.dtype, scale is not None or shift is not None)
         # Narrowing costs nothing while staging, and halves the traffic.
@@ -177,7 +177,7 @@ class _Pipeline:
         return self.batch_size * min(max(GROUP_BYTES // batch_bytes, 1), GROUP_BATCHES)
 
     def _start(self, work: Callable[[], _T]) -> Callable[[], _T]:
-        """Returns a function that finishes the work, or without helpers does all of it."""
+        """Return a function that finishes the work, or without helpers does all of it."""
         if self.helpers is None:
             return work
         future = self.helpers.submit(_in_any_mode, work)
@@ -190,7 +190,7 @@ class _Pipeline:
         return lambda: sum(share() for share in shares)
 
     def run(self) -> Iterator[None]:
-        """Yields whenever more results have reached the collector."""
+        """Yields whenever more results have been collected."""
         busy: collections.deque[_Slot] = collections.deque()
         finish_reading = self._start_reading(self.slots[0])
         for slot, following in itertools.pairwise(itertools.cycle(self.slots)):
@@ -209,7 +209,7 @@ class _Pipeline:
         for slot in busy:
             self._start_collecting(slot)()
             yield
-        if self.result is None:  # no samples: one blank one shows the shape of the result
+        if self.row_form is None:  # no samples: one blank one shows the shape of the result
             self._apply(self.slots[0].inputs[:1].zero_())
 
     def drain(self) -> None:
@@ -248,29 +248,29 @@ class _Pipeline:
                 "Wrap it in a module that picks the output to keep."
             )
         if result.shape[:1] != batch.shape[:1]:
-            raise ValueError(
+            raise BadInput(
                 f"The model gave shape {tuple(result.shape)} for a batch of {len(batch)}, "
                 "but must give a row for each sample."
             )
-        if self.result is None:
-            self.result = result.shape[1:], result.dtype
-            self.collector.expect(*self.result)
-            self.rows = min(len(self.slots[0].inputs), self._rows_for(*self.result))
+        if self.row_form is None:
+            self.row_form = result.shape[1:], result.dtype
+            self.results.expect(*self.row_form)
+            self.rows = min(len(self.slots[0].inputs), self._rows_for(*self.row_form))
             for slot in self.slots:
                 slot.add_outputs(self.rows, result)
-        elif self.result != (result.shape[1:], result.dtype):
-            raise ValueError(
-                f"The model's result changed from shape {tuple(self.result[0])} and dtype "
-                f"{self.result[1]} to {tuple(result.shape[1:])} and {result.dtype}."
+        elif self.row_form != (result.shape[1:], result.dtype):
+            raise BadInput(
+                f"The model's result changed from shape {tuple(self.row_form[0])} and dtype "
+                f"{self.row_form[1]} to {tuple(result.shape[1:])} and {result.dtype}."
             )
         return result
 
     def _start_collecting(self, slot: _Slot) -> Callable[[], object]:
         slot.downloaded.wait()
-        return self._start(self.collector.claim(slot.landed[: slot.count]))
+        return self._start(self.results.claim(slot.landed[: slot.count]))
 
 
 def _in_any_mode(work: Callable[[], _T]) -> _T:
-    """Modes are a thread's own, and in this one it can write buffers made in any."""
+    """Run `work` in inference mode, which may write to buffers that were made in any mode."""
     with torch.inference_mode():
         return work()

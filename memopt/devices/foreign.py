@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .memory import mark_read_only
+from .addresses import mark_read_only
 
 
 def borrow(array: Any) -> torch.Tensor:

@@ -10,7 +10,7 @@ from .. import streams
 from ..errors import MemoptWarning
 from . import lookup
 from .lookup import DeviceLike
-from .nested import move
+from .move import move
 from .placement import Conversion, Placement, destination
 
 FORMAT_VERSION = 1
@@ -45,7 +45,7 @@ class GPU(nn.Module):
         if self.pass_through:
             return self.module(*args, **kwargs)
         args, kwargs = move((args, kwargs), self.device)
-        if torch.compiler.is_compiling():  # a graph names the device of each operation
+        if torch.compiler.is_compiling():  # Dynamo's graph names the device of each operation
             output = self.module(*args, **kwargs)
         else:
             with streams.on_device(self.device):

@@ -4,7 +4,6 @@ A call is known by the values of its inputs, since a framework moves arrays and 
 Only calls on equal values are told apart by their arrays.
 """
 
-import collections
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from torch import nn
 
 from .. import module_state
 from ..kernels import fingerprint
-from .rehearsal import Signature
+from .probe import Signature, signature_of
 
 REMEMBERED_CALLS = 64
 # In training these update their buffers, but do not read them.
@@ -26,6 +25,8 @@ _NORMS = {
 
 
 class Setting(NamedTuple):
+    """What steers a call, apart from its tensors and its random numbers."""
+
     attributes: module_state.Attributes
     autocast: torch.dtype | None
     unread_buffers: frozenset[str]
@@ -41,7 +42,7 @@ class Setting(NamedTuple):
         )
 
 
-class Arrays:
+class Addresses:
     """Where a call's arguments lay. Once an array is freed, another may take its address."""
 
     def __init__(self, arrays: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
@@ -49,7 +50,7 @@ class Arrays:
         self._addresses = [x.data_ptr() for _, x in given]
         self._owners = [weakref.ref(a) for a, _ in given if type(a).__weakrefoffset__]
 
-    def are_still(self, others: "Arrays") -> bool:
+    def are_same(self, others: "Addresses") -> bool:
         alive = all(owner() is not None for owner in self._owners)
         return alive and self._addresses == others._addresses
 
@@ -61,7 +62,7 @@ class Call:
     module: nn.Module
     signature: Signature
     values: torch.Tensor  # the inputs' fingerprints
-    arrays: Arrays
+    addresses: Addresses
     setting: Setting
     # Calls share this with those around them, and it is filled just before the buffers change.
     snapshot: dict[str, torch.Tensor]
@@ -70,14 +71,14 @@ class Call:
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
-        """As it read them, where they may have changed since."""
+        """The buffers that have changed since, as the call read them."""
         unread = self.setting.unread_buffers
         return {name: x for name, x in self.snapshot.items() if name not in unread}
 
-    def replays_as(self, other: "Call") -> bool:
-        if (self.setting, self.drawn) != (other.setting, other.drawn):
-            return False
-        return same_values(self.buffers, other.buffers)
+    def runs_like(self, other: "Call") -> bool:
+        ours, theirs = self.buffers, other.buffers
+        alike = (self.setting, self.drawn) == (other.setting, other.drawn)
+        return alike and ours.keys() == theirs.keys() and same_values(ours, theirs)
 
 
 def same_values(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> bool:
@@ -90,32 +91,29 @@ def fingerprints(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.stack([fingerprint.reference(x.as_strided((x.numel(),), (1,))) for x in dense])
 
 
-class History:
-    def __init__(self) -> None:
-        self.calls: collections.deque[Call] = collections.deque(maxlen=REMEMBERED_CALLS)
-
-    def find(
-        self, inputs: Sequence[torch.Tensor], signature: Signature, arrays: Arrays, now: Setting
-    ) -> Call | None:
-        """The forward on these inputs. None if there is none, or if all would run as now."""
-        calls = [call for call in self.calls if call.signature == signature]
-        if not any(call.drawn or call.buffers or call.setting != now for call in calls):
-            return None  # without waiting for the GPU
-        values = fingerprints(inputs)
-        equal = (torch.stack([call.values.to(values.device) for call in calls]) == values).all(1)
-        calls = [call for call, matches in zip(calls, equal.tolist()) if matches]
-        if not calls:
-            return None
-        if same := [call for call in calls if call.arrays.are_still(arrays)]:
-            # A second backward may be for the last call again, or for an earlier one.
-            earlier = [call for call in same if not call.answered] if same[-1].answered else []
-            *rivals, chosen = *earlier, same[-1]
-        else:
-            *rivals, chosen = [call for call in calls if not call.answered] or calls
-        if not all(chosen.replays_as(rival) and rival.replays_as(chosen) for rival in rivals):
-            raise ValueError(
-                f"{len(rivals) + 1} forward calls had these input values, with different random "
-                "numbers or state, and this backward could be for any. Pass call=, as returned by "
-                "the one that it is for."
-            )
-        return chosen
+def find(
+    calls: Sequence[Call], inputs: Sequence[torch.Tensor], addresses: Addresses, now: Setting
+) -> Call | None:
+    """The forward on these inputs. None if there is none, or if all would run as now."""
+    signature = signature_of(inputs)
+    calls = [call for call in calls if call.signature == signature]
+    if not any(call.drawn or call.buffers or call.setting != now for call in calls):
+        return None  # without waiting for the GPU
+    values = fingerprints(inputs)
+    equal = (torch.stack([call.values.to(values.device) for call in calls]) == values).all(1)
+    calls = [call for call, matches in zip(calls, equal.tolist()) if matches]
+    if not calls:
+        return None
+    if same := [call for call in calls if call.addresses.are_same(addresses)]:
+        # A second backward may be for the last call again, or for an earlier one.
+        earlier = [call for call in same if not call.answered] if same[-1].answered else []
+        *rivals, chosen = *earlier, same[-1]
+    else:
+        *rivals, chosen = [call for call in calls if not call.answered] or calls
+    if not all(map(chosen.runs_like, rivals)):
+        raise ValueError(
+            f"{len(rivals) + 1} forward calls had these input values, with different random "
+            "numbers or state, and this backward could be for any. Pass call=, as returned by "
+            "the one that it is for."
+        )
+    return chosen

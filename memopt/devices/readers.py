@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, Dataset, IterableDataset
 
+from .addresses import addressable
 from .foreign import borrow, torch_dtype
-from .host import lone_copy, numpy_has
-from .memory import addressable
+from .host_copy import numpy_has, single_call_copy
 
 # One is slower than a small network, and more only take the GIL from the thread that launches it.
 _HELPERS = 2
@@ -27,11 +27,11 @@ class Reader(Protocol):
     threads: int  # how many helpers should share the filling of a buffer; 0 leaves it to the caller
 
     def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
-        """A function that fills the front of `buffer` with the next samples, and counts them."""
+        """Return a function that fills the front of `buffer` with samples, and counts them."""
 
 
 def open_reader(data: Any) -> Reader | None:
-    """None if there is no sample to learn the shape from."""
+    """The reader that suits `data`, or None if there is no sample to learn the shape from."""
     if isinstance(data, (str, bytes, Mapping)):
         raise TypeError(
             f"data must be an array or an iterable of samples, not {type(data).__name__}."
@@ -43,7 +43,7 @@ def open_reader(data: Any) -> Reader | None:
     samples: Iterator[Any]
     total = len(data) if isinstance(data, Sized) and not _gives_batches(data) else None
     if _gives_batches(data):
-        samples = itertools.chain.from_iterable(map(_batch, data))
+        samples = (sample for batch in data for sample in as_tensor(batch, batch=True))
     elif total is not None and _goes_by_index(data):
         samples = (data[index] for index in range(total))
     else:
@@ -57,7 +57,7 @@ def open_reader(data: Any) -> Reader | None:
 
 
 def _slices(data: Any) -> bool:
-    """A dataset may have a `shape` too, which is one sample's."""
+    """Whether it is an array. A dataset may have a `shape` too, which is one sample's."""
     shape = getattr(data, "shape", None)
     if shape is None or isinstance(data, Dataset) or not hasattr(data, "__getitem__"):
         return False
@@ -65,7 +65,7 @@ def _slices(data: Any) -> bool:
 
 
 def _gives_batches(data: Any) -> bool:
-    """A `DataLoader` that batches, its iterator, or tqdm's bar around either."""
+    """Whether it is a `DataLoader` that batches, its iterator, or tqdm's bar around either."""
     loader = data.iterable if type(data).__module__.startswith("tqdm") else data
     return not isinstance(loader, Dataset) and (
         getattr(loader, "batch_sampler", None) is not None
@@ -75,7 +75,7 @@ def _gives_batches(data: Any) -> bool:
 
 
 def _goes_by_index(data: Any) -> bool:
-    """Python would iterate these until an IndexError, which may come early or never."""
+    """Whether Python would iterate it until an IndexError, which may come early or never."""
     if isinstance(data, Dataset):
         return not isinstance(data, IterableDataset)
     return hasattr(data, "__getitem__") and not isinstance(data, Iterable)
@@ -93,28 +93,17 @@ def _is_record(item: Any) -> bool:
     return not kinds <= {tuple, list}
 
 
-def _key_of_input(record: Any) -> str:
-    return "input_key" if isinstance(record, Mapping) else "0"
-
-
-def _batch(batch: Any) -> torch.Tensor:
-    if _is_record(batch):
-        key = _key_of_input(batch)
-        raise TypeError(
-            f"Each batch must be one array, not a {type(batch).__name__} of them. To leave out "
-            f"the labels of pairs, pass (x for batch in data for x in batch[{key}])."
-        )
-    return as_tensor(batch)
-
-
-def as_tensor(array: Any) -> torch.Tensor:
-    """Borrowed if it can be, else copied."""
+def as_tensor(array: Any, *, batch: bool = False) -> torch.Tensor:
+    """A sample, or a `batch` of them, borrowed if it can be and else copied."""
     if _is_record(array):
-        key = _key_of_input(array)
+        key = "input_key" if isinstance(array, Mapping) else "0"
+        advice = f"(x for batch in data for x in batch[{key}])"
+        if not batch:
+            singly = f"(sample[{key}] for sample in data) if data yields single samples"
+            advice = f"{singly}, or {advice} if it yields batches"
         raise TypeError(
-            f"Each sample must be one array, not a {type(array).__name__} of them. To leave out "
-            f"the labels of pairs, pass (sample[{key}] for sample in data) if data yields single "
-            f"samples, or (x for batch in data for x in batch[{key}]) if it yields batches."
+            f"Each {'batch' if batch else 'sample'} must be one array, not a "
+            f"{type(array).__name__} of them. To leave out the labels of pairs, pass {advice}."
         )
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("The model would not see a masked array's mask. Pass its .filled().")
@@ -156,7 +145,7 @@ class ArrayReader:
             raise ValueError(
                 f"data[{start}:{stop}] has shape {tuple(part.shape)}, not {tuple(rows.shape)}."
             )
-        copy = lone_copy(rows, part)
+        copy = single_call_copy(rows, part)
 
         def fill() -> int:
             copy()
@@ -192,7 +181,7 @@ class ListReader:
 
 
 def _stack(samples: list[Any], buffer: torch.Tensor) -> int:
-    """PyTorch lets go of the GIL for the whole copy, where NumPy takes it back for each sample."""
+    """Stack with PyTorch, which lets go of the GIL once, where NumPy does for each sample."""
     if not samples:
         return 0
     tensors = _as_tensors(samples) if isinstance(samples[0], np.ndarray) else samples

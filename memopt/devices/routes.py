@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ..kernels.support import triton_runs_on
-from .memory import layout
+from .addresses import layout
 
 KERNEL_DTYPES = (
     torch.bool,

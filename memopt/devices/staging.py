@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from .. import streams
-from .host import copy_in_parallel
-from .memory import layout
+from .addresses import layout
+from .host_copy import copy_in_parallel
 
 SLOT_BYTES = 8 << 20
 SLOTS = 3

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from .. import streams
 from . import affine, routes, staging
-from .memory import addressable, check_writable, is_read_only, overlap
+from .addresses import addressable, check_writable, is_read_only, overlap
 from .routes import Way
 
 _Operands = list[torch.Tensor | None]
@@ -59,7 +59,7 @@ def copy_(
 
 
 def _evidently_valid(dst: torch.Tensor, src: torch.Tensor) -> bool:
-    """The usual copy over the host link passes `_checked`, as a third of its questions show."""
+    """Whether this is the usual copy over the host link, which can skip most of `_checked`."""
     if not type(dst) is type(src) is torch.Tensor or torch.compiler.is_compiling():
         return False
     try:

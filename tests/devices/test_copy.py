@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from memopt.devices import copy_, memory, routes, staging
+from memopt.devices import addresses, copy_, routes, staging
 
 gpu = pytest.mark.gpu
 ROUTES = [("cpu", "cpu")] + [
@@ -167,7 +167,7 @@ def test_small_copies_between_devices_are_checked_too():
         copy_(host, src.t())
     with pytest.raises(ValueError, match="overlaps itself"):
         copy_(host.as_strided((4, 6), (1, 1)), src)
-    memory.mark_read_only(host)
+    addresses.mark_read_only(host)
     with pytest.raises(ValueError, match="read-only"):
         copy_(host, src)
     assert not host.any()
@@ -181,17 +181,17 @@ def test_interleaved_views_are_not_overlapping(device):
 
 def test_overlap_agrees_with_counting_addresses():
     rng = random.Random(0)
-    addresses = torch.arange(200)
+    cells = torch.arange(200)
     verdicts = set()
     for _ in range(300):
         a, b = (
-            addresses.as_strided(
+            cells.as_strided(
                 rng.choices(range(1, 5), k=2), rng.choices(range(12), k=2), rng.randrange(30)
             )
             for _ in range(2)
         )
         shared = bool(np.isin(a.numpy(), b.numpy()).any())
-        assert memory.overlap(a, b) == shared
+        assert addresses.overlap(a, b) == shared
         verdicts.add(shared)
     assert verdicts == {False, True}
 

@@ -392,7 +392,7 @@ def test_what_the_caller_gives_is_never_written(function, wrap):
     assert given.tolist() == [[2] * 4, [5] * 4, [3] * 4]
 
 
-def test_read_only_memory_is_safe_from_what_no_rehearsal_shows():
+def test_read_only_memory_is_safe_from_what_no_probe_shows():
     x = frozen(np.ones(4, "f4"))
     lent = types.SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
     op = ExternalOp(Doing(lambda m, x: x.mul_(2) if x.is_cpu else x))

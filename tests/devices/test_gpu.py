@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import memopt
-from memopt.devices import GPU, gpu, lookup, nested
+from memopt.devices import GPU, gpu, lookup, move
 
 needs_gpu = pytest.mark.gpu
 CPU = torch.device("cpu")
@@ -114,7 +114,7 @@ def test_move_has_every_derivative(device):
     x = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
 
     def there_and_back(x):
-        return nested.Move.apply(nested.Move.apply(x.t(), device).sin(), CPU)
+        return move.Move.apply(move.Move.apply(x.t(), device).sin(), CPU)
 
     assert torch.autograd.gradcheck(there_and_back, x, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(there_and_back, x)

@@ -3,20 +3,20 @@ import collections
 import pytest
 import torch
 
-from memopt.devices import host
+from memopt.devices import host_copy
 
 
 @pytest.mark.parametrize("count", [1, 5, (1 << 20) + 3])
 def test_both_ways_copy_every_byte(count):
-    host._race.cache_clear()
+    host_copy._race.cache_clear()
     for _ in range(5):
         src, dst = torch.randn(count), torch.zeros(count + 1)
-        assert torch.equal(host.copy_in_parallel(dst[:-1], src), src) and dst[-1] == 0
+        assert torch.equal(host_copy.copy_in_parallel(dst[:-1], src), src) and dst[-1] == 0
 
 
 def test_the_race_follows_the_faster_way_as_the_machine_changes(monkeypatch):
     now, used, costs = [0.0], collections.Counter(), {"wide": 1.0, "narrow": 3.0}
-    monkeypatch.setattr(host, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
+    monkeypatch.setattr(host_copy, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
 
     def way(name):
         def copy(dst, src):
@@ -26,7 +26,7 @@ def test_the_race_follows_the_faster_way_as_the_machine_changes(monkeypatch):
         return copy
 
     ways = way("wide"), way("narrow")
-    race, x = host.Race(*ways), torch.zeros(1)
+    race, x = host_copy.Race(*ways), torch.zeros(1)
 
     def share_of_wide():
         used.clear()

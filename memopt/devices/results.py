@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from .addresses import addressable, check_writable, overlap
 from .foreign import borrow
-from .host import lone_copy
-from .memory import addressable, check_writable, overlap
+from .host_copy import single_call_copy
 
 
-class Collector:
+class ResultRows:
     """Fills `out`, or else an array of its own, which grows if `total` is unknown."""
 
     def __init__(self, out: Any, data: Any, total: int | None) -> None:
@@ -36,7 +36,7 @@ class Collector:
             raise TypeError(f"out has dtype {self._rows.dtype}, but the model gives {dtype}.")
 
     def claim(self, results: torch.Tensor) -> Callable[[], object]:
-        """A function that writes them to the next rows. It must end before the next claim."""
+        """Return a function that writes the next rows. It must end before the next claim."""
         assert self._rows is not None
         end = self.count + len(results)
         if end > len(self._rows):
@@ -47,7 +47,7 @@ class Collector:
             grown[: self.count] = self._rows[: self.count]
             self._rows = grown
         start, self.count = self.count, end
-        return lone_copy(self._rows[start:end], results)
+        return single_call_copy(self._rows[start:end], results)
 
     def result(self) -> Any:
         if self._out is not None:

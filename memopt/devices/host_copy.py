@@ -29,8 +29,8 @@ def numpy_has(dtype: torch.dtype) -> bool:
     return not dtype.is_floating_point or dtype in (torch.float16, torch.float32, torch.float64)
 
 
-def lone_copy(dst: torch.Tensor, src: torch.Tensor) -> Callable[[], object]:
-    """A copy as one call for one thread, wherever NumPy is as quick and as exact as PyTorch.
+def single_call_copy(dst: torch.Tensor, src: torch.Tensor) -> Callable[[], object]:
+    """Return a function that copies, through NumPy wherever that is as quick and as exact.
 
     Every call of PyTorch's lets go of the GIL. A helper thread that makes several has to be woken
     for each, at the cost of the thread that holds the GIL.
@@ -90,7 +90,7 @@ def _race(magnitude: int) -> Race:
 
 
 def copy_in_parallel(dst: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
-    """Both have one shape, and are not empty. Only PyTorch converts or gathers fast enough."""
+    """Copy between tensors of one shape, not empty. Only PyTorch converts or gathers fast."""
     if dst.dtype != src.dtype or not (dst.is_contiguous() and src.is_contiguous()):
         return dst.copy_(src)
     _race(dst.nbytes.bit_length())(dst, src)

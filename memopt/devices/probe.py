@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .. import compat, module_state
+from .. import module_state
+from ..compat.operators import TorchDispatchMode, argument, mutates
+from ..compat.tensors import tensor_leaves
 from ..driver import install
 
 Signature = tuple[tuple[tuple[int, ...], torch.dtype], ...]  # each input's shape and dtype
@@ -19,7 +21,7 @@ class Writes(NamedTuple):
     buffers: bool
 
 
-class _Watcher(compat.operators.TorchDispatchMode):
+class _Watcher(TorchDispatchMode):
     """Notes the storages that are written to. Versions would miss what goes through `.data`."""
 
     def __init__(self) -> None:
@@ -29,17 +31,17 @@ class _Watcher(compat.operators.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, written = op(*args, **kwargs), []
-        if compat.operators.mutates(op):
-            given = compat.tensors.leaves((args, kwargs))
+        if mutates(op):
+            given = tensor_leaves((args, kwargs))
             written = [x for x in given if x is result] or given
-        elif compat.operators.argument(
-            op, args, kwargs, "training"
-        ):  # batch norm does not declare it
-            written = [
-                compat.operators.argument(op, args, kwargs, f"running_{n}") for n in ("mean", "var")
-            ]
-        self.storages.update(x.untyped_storage() for x in written if isinstance(x, torch.Tensor))
+        elif argument(op, args, kwargs, "training"):  # batch norm does not declare its writes
+            written = [argument(op, args, kwargs, name) for name in ("running_mean", "running_var")]
+        self.storages.update(x.untyped_storage() for x in written if x is not None)
         return result
+
+
+def signature_of(inputs: Iterable[torch.Tensor]) -> Signature:
+    return tuple((tuple(x.shape), x.dtype) for x in inputs)
 
 
 def as_outputs(result: Any) -> list[torch.Tensor]:
@@ -81,7 +83,7 @@ def _stand_ins(
     for buffer in module.buffers():
         twins[id(buffer)] = buffer.detach().to(device, copy=True)
     twin = copy.deepcopy(module, twins)
-    for part in twin.modules():  # planning a rehearsal would be wasted, and warn on meta
+    for part in twin.modules():  # planning this run would be wasted, and warn on meta
         if (optimized := install.installed(part)) is not None:
             install.uninstall(optimized)
     inputs = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in signature]
