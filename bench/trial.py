@@ -103,7 +103,9 @@ class Trial:
     def _predict_eager(self) -> dict[str, int]:
         work = self.work
         with self.modes():
-            request = Request(_WithLoss(work), None, work.args, work.kwargs, {"mode": None})
+            request = Request(
+                _WithLoss(work), None, example_inputs=work.args, example_kwargs=work.kwargs
+            )
             trace = record_step(request.subject(fake=True))
         every = sum(tensor.nbytes for tensor in trace.tensors)
         return {"predicted_bytes": trace.peak, "all_tensors_bytes": every}

@@ -1,10 +1,16 @@
 """Train and run PyTorch models in far less GPU memory, and faster, with one line."""
 
-from . import resnet
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from .api import optimize, restore, share_key, status
 from .devices import GPU, ExternalOp, borrow, copy_, extract, receive_tensor, send_tensor
 from .errors import BudgetError, MemoptWarning
 from .report import Report, max_batch_size, profile
+
+if TYPE_CHECKING:
+    from . import resnet
 
 __all__ = [
     "GPU",
@@ -25,3 +31,14 @@ __all__ = [
     "share_key",
     "status",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Load `memopt.resnet` on first use."""
+    if name != "resnet":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.resnet")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

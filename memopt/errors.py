@@ -48,7 +48,7 @@ class BudgetError(BadInput):
 
 
 class MemoptWarning(UserWarning):
-    """A call ran eagerly or over its budget, or a model was loaded onto another device."""
+    """A call ran eagerly or over its budget, or a model was not loaded as it should be."""
 
 
 class Unsupported(Exception):

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import random
 import re
 import sys
 import time
@@ -33,8 +34,10 @@ def progress(
     rich, each description is printed through the format `plain`, if there is one.
     """
     if importlib.util.find_spec("rich"):
+        seeded = random.getstate()
         from rich.console import Console
 
+        random.setstate(seeded)  # rich draws a number when it is first imported
         if (console := Console(stderr=True)).is_terminal:
             return _drawn(console, title, total, spinner)
     return _printed(plain)

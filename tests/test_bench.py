@@ -1,5 +1,6 @@
 """The benchmark suite's own workings. Nothing here judges a time."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -105,7 +106,9 @@ def test_the_suite_measures_and_resumes(tmp_path):
         "--cases alexnet:2/inference --contenders eager,checkpoint --resume -p no:cacheprovider"
     )
     command = [sys.executable, "-m", "pytest", "bench/test_models.py", f"--rows={file}"]
-    run = subprocess.run([*command, *options.split()], cwd=ROOT, capture_output=True, text=True)
+    command += options.split()
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     kept, eager = rows.load(file)
     assert kept == done and eager["contender"] == "eager" and eager["batch"] == 2

@@ -17,7 +17,10 @@ ROOT = Path(__file__).parent.parent
 
 def python(code, cwd, path=(), flags=()):
     """What the code prints, in an interpreter that has nothing of this one's import path."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+        "OMP_NUM_THREADS": "1",
+    }
     command = [sys.executable, *flags, "-c", textwrap.dedent(code)]
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -85,13 +88,28 @@ def test_the_kernels_import_from_the_wheel(unpacked, tmp_path):
     }
 
 
-def test_the_wheel_runs_without_triton_or_any_extra(unpacked, tmp_path):
+def test_the_wheel_loads_resnet_late_and_runs_without_triton_or_any_extra(unpacked, tmp_path):
     """A name that maps to None in `sys.modules` can be neither found nor imported."""
     code = """
-        import copy, sys
+        import contextlib, copy, io, runpy, sys
         sys.modules.update(dict.fromkeys(["triton", "rich", "torchvision", "sklearn"]))
+        sys.modules.update(dict.fromkeys(["safetensors", "PIL"]))
         import torch, memopt
         from torch import nn
+
+        loaded = lambda: [name in sys.modules for name in ("memopt.resnet", "memopt.cli")]
+        assert loaded() == [False, False] and "resnet" in dir(memopt)
+        resnet, _ = memopt.resnet.setup(memopt.resnet.Options(dataset="cifar10"))
+        assert resnet.fc.out_features == 10
+        assert loaded() == [True, False] and not hasattr(memopt, "resnets")
+
+        sys.argv[1:] = ["train"]
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
+            try:
+                runpy.run_module("memopt", run_name="__main__")
+            except SystemExit as stop:
+                print(stop.code)
+        assert "needs torchvision and rich: pip install 'memopt[train]'" in complaint.getvalue()
 
         device = "cuda" if torch.cuda.is_available() else "cpu"
         layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
@@ -115,4 +133,4 @@ def test_the_wheel_runs_without_triton_or_any_extra(unpacked, tmp_path):
         print(status.planned_calls, status.eager_calls, memopt.__file__)
     """
     printed = python(code, tmp_path, [unpacked])
-    assert printed == ["True", "1", "{}", str(unpacked / "memopt" / "__init__.py")]
+    assert printed == ["1", "True", "1", "{}", str(unpacked / "memopt" / "__init__.py")]

@@ -101,7 +101,7 @@ def _begin_loading(kind: type[GPU], version: int) -> GPU:
 def _or_stand_in(device: torch.device) -> torch.device:
     if lookup.exists(device):
         return device
-    other = lookup.stand_in()
+    other = torch.device("cuda", 0) if torch.cuda.device_count() else torch.device("cpu")
     warnings.warn(
         f"A GPU wrapper was saved on {device}, which this machine lacks; using {other} instead.",
         MemoptWarning,

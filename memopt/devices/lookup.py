@@ -1,4 +1,4 @@
-"""Finds the device that a name means, and a stand-in for one that this machine lacks."""
+"""Finds the device that a name means, and lets a wrapper load where its GPU is missing."""
 
 import functools
 import numbers
@@ -38,10 +38,6 @@ def resolve(name: DeviceLike) -> torch.device:
 
 def exists(device: torch.device) -> bool:
     return device.type != "cuda" or 0 <= (device.index or 0) < torch.cuda.device_count()
-
-
-def stand_in() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.device_count() else torch.device("cpu")
 
 
 # The objects being unpickled, with their threads. Weak, so that a failed load leaves no trace.

@@ -30,7 +30,7 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result, written = op(*args, **kwargs), []
+        result, written = op(*args, **kwargs), list[Any]()
         if mutates(op):
             given = tensor_leaves((args, kwargs))
             written = [x for x in given if x is result] or given

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..compat.tensors import tensor_leaves
 from ..driver.examples import capacity
 from ..plan.budget import Budget
 from ..sizes import format_bytes, parse_bytes, parse_percent
@@ -16,8 +17,8 @@ from . import meter, optimizers
 from .optimizers import OptimizerLike
 from .profiling import plan_without_running, resident_bytes
 from .recorder import record_step
-from .request import NeedsData, Request, Settings
-from .subject import converted, tensors_in
+from .request import NeedsData, Request
+from .subject import converted
 
 # What CUDA's caching allocator may reserve around a planned step: the bound that memopt is held to.
 _RESERVED_SHARE, _RESERVED_BYTES = 0.10, 256 << 20
@@ -30,15 +31,8 @@ def max_batch_size(
     memory: int | str | None = None,
     *,
     optimizer: OptimizerLike | None = None,
-    example_inputs: Any = None,
-    example_kwargs: Mapping[str, Any] | None = None,
     budget: float | int | str | None = "min",
-    sharing: str = "packed",
-    inplace: bool = True,
-    offload: bool | int | str = False,
-    mode: str | None = None,
-    remove_grads: bool = False,
-    kernels: str = "auto",
+    **options: Any,
 ) -> int:
     """The largest batch at which the model, optimized with these arguments, fits in `memory`.
 
@@ -54,8 +48,7 @@ def max_batch_size(
     Raises:
         ValueError: If not even the smallest batch fits.
     """
-    options = Settings(budget, sharing, inplace, offload, mode, remove_grads, kernels)._asdict()
-    request = Request(model, input_size, example_inputs, example_kwargs, options)
+    request = Request(model, input_size, budget=budget, **options)
     limit = _limit(memory, request.device)
     extra = optimizers.memory_of(optimizer, request.model, request.device)
     needs = functools.cache(functools.partial(_bytes_needed, request, extra))
@@ -99,7 +92,7 @@ def _limit(memory: Any, device: torch.device) -> int:
 
 
 def _with_batch(batch: int, arguments: Any) -> Any:
-    sizes = [len(tensor) for tensor in tensors_in(arguments) if tensor.dim()]
+    sizes = [len(tensor) for tensor in tensor_leaves(arguments) if tensor.dim()]
     if not sizes:
         raise ValueError("No input has a first dimension, to take as the batch")
 

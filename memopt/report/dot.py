@@ -1,15 +1,12 @@
-"""memopt's step as a Graphviz graph. Steps that write to the same memory share a colour."""
+"""memopt's step as a Graphviz diagram. Steps that write to the same memory share a colour."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 from ..sizes import format_bytes
 from ..terminal import printable
+from .records import Findings
 from .tables import module_name, title
-from .trace import Tensor
-
-if TYPE_CHECKING:
-    from .report import Report
+from .trace import Lifetime
 
 _GOLDEN = 0.618034  # as a step of hue, it keeps neighbours far apart
 
@@ -20,11 +17,11 @@ def _quoted(*lines: str) -> str:
     return '"' + "\\n".join(escaped) + '"'
 
 
-def render(report: "Report") -> str:
+def render(report: Findings) -> str:
     trace = report.memopt.trace
-    written: dict[int, list[Tensor]] = defaultdict(list)
-    for tensor in trace.tensors:
-        written[tensor.start].append(tensor)
+    written: dict[int, list[Lifetime]] = defaultdict(list)
+    for life in trace.tensors:
+        written[life.start].append(life)
     hues: dict[int, float] = {}  # by offset
     lines = [
         "digraph memopt {",
@@ -34,7 +31,7 @@ def render(report: "Report") -> str:
     for now, step in enumerate(trace.steps):
         if now not in written:
             continue
-        largest = max(written[now], key=lambda tensor: tensor.nbytes)
+        largest = max(written[now], key=lambda life: life.nbytes)
         size, colour = format_bytes(largest.nbytes), "white"
         if largest.offset is not None:
             hue = hues.setdefault(largest.offset, len(hues) * _GOLDEN % 1)

@@ -48,29 +48,25 @@ def room(device: torch.device) -> float:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
+    """Whether an allocator refused. The CPU's raises a plain RuntimeError."""
     refused = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return refused or "DefaultCPUAllocator" in str(error)
 
 
 def seconds(step: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
     """The mean time of a step, over steps that are queued one behind the other."""
-    _wait_for(device)
+    wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+    wait(device)
     started = time.perf_counter()
     for _ in range(repeats):
         step()
-    _wait_for(device)
+    wait(device)
     return (time.perf_counter() - started) / repeats
 
 
 def median_seconds(step: Callable[[], object], device: torch.device) -> float:
     repeats = 3 if device.type == "cuda" else 1
     return statistics.median(seconds(step, device, repeats) for _ in range(3))
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def device_name(device: torch.device) -> str:

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..compat.tensors import tensor_leaves
+from ..errors import BadInput, first_line
 from .recorder import Recorder
-from .subject import storage_bytes, tensors_in
+from .subject import storage_bytes
 
 OptimizerLike = Optimizer | Callable[[Iterable[nn.Parameter]], Optimizer]
 _META = torch.device("meta")
@@ -37,12 +39,11 @@ def memory_of(optimizer: Any, model: nn.Module, device: torch.device) -> Optimiz
         with Recorder(_META) as recorder:
             twin.step()
     except (RuntimeError, TypeError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(
+        raise BadInput(
             f"The state of the optimizer, a {type(twin).__name__}, cannot be sized without "
-            f"data: {cause}. Leave optimizer out, and allow for its state yourself"
+            f"data: {first_line(error)}. Leave optimizer out, and allow for its state yourself"
         ) from error
-    state = storage_bytes(t for t in tensors_in(list(twin.state.values())) if t.is_meta)
+    state = storage_bytes(t for t in tensor_leaves(twin.state) if t.is_meta)
     temporaries = 0 if fused else recorder.trace(0, {}).peak
     return OptimizerMemory(state, storage_bytes(parameters) + temporaries)
 

@@ -4,17 +4,14 @@ import html
 import json
 import string
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import tables
-from .records import Side, by_type
+from .records import Findings, Side, by_type
 from .trace import CATEGORIES
 
-if TYPE_CHECKING:
-    from .report import Report
 
-
-def _side(report: "Report", name: str, side: Side) -> dict[str, Any]:
+def _side(report: Findings, name: str, side: Side) -> dict[str, Any]:
     trace = side.trace
     return {
         "name": name,
@@ -30,7 +27,7 @@ def _side(report: "Report", name: str, side: Side) -> dict[str, Any]:
     }
 
 
-def _data(report: "Report") -> dict[str, Any]:
+def _data(report: Findings) -> dict[str, Any]:
     placed = [t for t in report.memopt.trace.tensors if t.offset is not None]
     return {
         "model": report.model,
@@ -47,7 +44,7 @@ def _data(report: "Report") -> dict[str, Any]:
     }
 
 
-def render(report: "Report") -> str:
+def render(report: Findings) -> str:
     def asset(name: str) -> str:
         return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 

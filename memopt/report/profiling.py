@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ from torch import nn
 
 from .. import api, module_state
 from ..compat.profiler import profiling
-from ..errors import MemoptWarning
+from ..errors import BadInput, MemoptWarning
 from . import meter, optimizers, records
 from .optimizers import OptimizerLike
 from .plans import Planning
 from .recorder import record_step
 from .records import Side
 from .report import Report
-from .request import NeedsData, Request, Settings, describe
+from .request import NeedsData, Request, describe
 from .subject import Subject, storage_bytes
 from .trace import Trace
 
@@ -29,17 +29,9 @@ def profile(
     model: nn.Module,
     input_size: int | Sequence[int] | Sequence[Sequence[int]] | None = None,
     *,
-    example_inputs: Any = None,
-    example_kwargs: Mapping[str, Any] | None = None,
-    budget: float | int | str | None = None,
-    sharing: str = "packed",
-    inplace: bool = True,
-    offload: bool | int | str = False,
-    mode: str | None = None,
-    remove_grads: bool = False,
-    kernels: str = "auto",
     optimizer: OptimizerLike | None = None,
     measure: bool = True,
+    **options: Any,
 ) -> Report:
     """Report on one step, eager beside memopt. The model is left as it was.
 
@@ -52,8 +44,7 @@ def profile(
     """
     if not isinstance(measure, bool):
         raise TypeError(f"measure must be True or False; got {measure!r}")
-    options = Settings(budget, sharing, inplace, offload, mode, remove_grads, kernels)._asdict()
-    request = Request(model, input_size, example_inputs, example_kwargs, options)
+    request = Request(model, input_size, **options)
     return Profiler(request, optimizer, measure).report(type(request.model).__name__)
 
 
@@ -66,9 +57,9 @@ class Profiler:
         announce: Callable[[str], None] = lambda stage: None,
     ) -> None:
         if measure and request.on_meta:
-            raise ValueError("A model on the meta device cannot be run. Pass measure=False")
+            raise BadInput("A model on the meta device cannot be run. Pass measure=False")
         if measure and request.device.type != "cuda" and profiling():
-            raise ValueError(
+            raise BadInput(
                 "The CPU's peak cannot be measured while PyTorch's profiler runs. Stop that first, "
                 "or pass measure=False"
             )
@@ -121,6 +112,7 @@ class Profiler:
         attributes, states = module_state.plain_attributes(model), module_state.random_states(model)
         with self.request.running(subject):
             trace = record_step(subject)
+        self.request.runs_when_fake |= fake
         # A model that counts its calls, or draws lots, may write to its weights in a later step.
         steady = attributes == module_state.plain_attributes(model)
         large = storage_bytes(model.parameters()) > _COPIED_WEIGHT_BYTES
@@ -130,7 +122,7 @@ class Profiler:
 
     def _rough_eager(self, planning: Planning) -> Trace:
         if not planning.graphs:
-            raise ValueError(
+            raise BadInput(
                 "The model depends on the values of its tensors and none of it was captured, so "
                 "nothing can be predicted. Measure it, with a batch that fits"
             )
@@ -144,7 +136,7 @@ class Profiler:
         except RuntimeError as error:
             if not meter.is_out_of_memory(error):
                 raise
-            raise ValueError(
+            raise BadInput(
                 "The model depends on the values of its tensors, so one forward must run, and "
                 "there is no memory for that. Give a smaller input_size or example"
             ) from error
@@ -165,7 +157,7 @@ class Profiler:
         return False
 
     def _plan_has_room(self) -> bool:
-        """Where eager has none. What the plans do not cover may need as much as eager."""
+        """Whether the plan fits where eager does not. What it leaves out may need eager's peak."""
         planning = self._dry_planning
         covered = planning.graphs and not planning.call.eager
         return self._has_room("memopt", planning.peak if covered else math.inf)

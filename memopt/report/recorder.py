@@ -1,7 +1,7 @@
 """Follow storages from their first write until they are freed, on fake or real tensors.
 
 The model's own code runs under autograd, so the lifetimes are eager's: they include what a Python
-variable keeps alive, which no graph shows.
+variable keeps alive, which a captured graph does not show.
 """
 
 import functools
@@ -14,9 +14,10 @@ from torch import nn
 
 from ..compat.autograd import nodes_made, running_node
 from ..compat.operators import TorchDispatchMode, mutates
+from ..compat.tensors import tensor_leaves
 from . import workspaces
-from .subject import Subject, tensors_in
-from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Step, Tensor, Trace, short_name
+from .subject import Subject
+from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Lifetime, Step, Trace, short_name
 
 _ALIVE = -1
 
@@ -26,7 +27,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.device = device
         self.steps: list[Step] = []
-        self.tensors: list[Tensor] = []
+        self.lives: list[Lifetime] = []
         self.overwritten: set[int] = set()  # ids of storages
         self._alive: dict[int, tuple[int, weakref.ref[Any]]] = {}  # by the storage's id
         self._modules = [0]
@@ -34,7 +35,7 @@ class Recorder(TorchDispatchMode):
         self._sums: list[tuple[int, int]] = []  # (step, the gradient that it adds to)
 
     def follow(self, module: nn.Module, number: int) -> None:
-        """Not with hooks, which turn some of PyTorch's fast paths off."""
+        """Note when the module runs. Hooks would turn some of PyTorch's fast paths off."""
 
         def forward(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             self._modules.append(number)
@@ -49,7 +50,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if op.namespace != "prim":
-            self._record(op, args, tensors_in((args, kwargs)), tensors_in(result))
+            self._record(op, args, tensor_leaves((args, kwargs)), tensor_leaves(result))
         return result
 
     def _record(
@@ -70,9 +71,9 @@ class Recorder(TorchDispatchMode):
         for key, storage in new.items():
             if key not in self._alive and (nbytes := storage.nbytes()):
                 watcher = weakref.ref(storage, functools.partial(self._freed, key))
-                self._alive[key] = len(self.tensors), watcher
+                self._alive[key] = len(self.lives), watcher
                 nbytes += -nbytes % 512 if self.device.type == "cuda" else 0
-                self.tensors.append(Tensor(module, nbytes, now, _ALIVE, TEMPORARIES))
+                self.lives.append(Lifetime(module, nbytes, now, _ALIVE, TEMPORARIES))
         if node is not None and op is torch.ops.aten.add.Tensor:
             self._sums += [(now, index) for index in self._indices(inputs[:1])]
         workspace = workspaces.estimate(op, args, results) if new else 0
@@ -87,21 +88,21 @@ class Recorder(TorchDispatchMode):
 
     def _freed(self, key: int, _: object) -> None:
         index, _ = self._alive.pop(key)
-        self.tensors[index] = self.tensors[index]._replace(stop=len(self.steps))
+        self.lives[index] = self.lives[index]._replace(stop=len(self.steps))
 
     def trace(self, boundary: int, named: Mapping[str, Iterable[torch.Tensor]]) -> Trace:
         """`named` gives the category of tensors that are still alive."""
         steps = tuple(self.steps) or (Step("return", 0),)
         categories = {i: name for name, each in named.items() for i in self._indices(each)}
-        stops = [len(steps) if t.stop == _ALIVE else t.stop for t in self.tensors]
+        stops = [len(steps) if t.stop == _ALIVE else t.stop for t in self.lives]
         # Autograd sums gradients in place, except while a dispatch mode such as this one watches.
         for now, index in self._sums:
             stops[index] -= stops[index] == now + 1
-        tensors = []
-        for index, (tensor, stop) in enumerate(zip(self.tensors, stops)):
-            usual = SAVED if tensor.start < boundary < stop else TEMPORARIES
-            tensors.append(tensor._replace(stop=stop, category=categories.get(index, usual)))
-        return Trace(steps, tuple(tensors), boundary if self.steps else 1)
+        lives = []
+        for index, (life, stop) in enumerate(zip(self.lives, stops)):
+            usual = SAVED if life.start < boundary < stop else TEMPORARIES
+            lives.append(life._replace(stop=stop, category=categories.get(index, usual)))
+        return Trace(steps, tuple(lives), boundary if self.steps else 1)
 
 
 def record_step(subject: Subject) -> Trace:

@@ -1,4 +1,4 @@
-"""The rows of a report."""
+"""What a report holds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -28,17 +28,6 @@ class Side:
         """The predicted peak, divided up."""
         return self.trace.categories
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "predicted_bytes": self.predicted_bytes,
-            "allocated_bytes": self.allocated_bytes,
-            "reserved_bytes": self.reserved_bytes,
-            "seconds": self.seconds,
-            "categories": self.categories,
-            "peak_step": self.trace.peak_step,
-            "trace": self.trace.to_dict(),
-        }
-
 
 class ModuleRow(NamedTuple):
     """Bytes of one module's own, without its children's."""
@@ -66,13 +55,28 @@ class Tradeoff(NamedTuple):
     chosen: bool
 
 
+@dataclass(frozen=True, repr=False)
+class Findings:
+    """The data of a `Report`, which every form of it is drawn from."""
+
+    model: str
+    setting: dict[str, Any]
+    resident: dict[str, int]
+    eager: Side
+    memopt: Side
+    modules: tuple[ModuleRow, ...]
+    decisions: tuple[Decision, ...]
+    tradeoffs: tuple[Tradeoff, ...]
+    notes: tuple[str, ...]
+
+
 def module_rows(model: nn.Module, eager: Trace, ours: Trace) -> tuple[ModuleRow, ...]:
     modules = list(model.named_modules())
     columns = [[0] * len(modules) for _ in range(4)]
     saved = ([t for t in trace.tensors if t.category == SAVED] for trace in (eager, ours))
-    for column, tensors in zip(columns, (*saved, eager.at_peak, ours.at_peak)):
-        for tensor in tensors:
-            column[tensor.module] += tensor.nbytes
+    for column, lives in zip(columns, (*saved, eager.at_peak, ours.at_peak)):
+        for life in lives:
+            column[life.module] += life.nbytes
     rows, counted = [], {}  # a tied weight goes to the first module that has it
     for (path, module), *figures in zip(modules, *columns):
         own = {id(p.untyped_storage()): p for p in module.parameters(recurse=False)}
@@ -83,7 +87,7 @@ def module_rows(model: nn.Module, eager: Trace, ours: Trace) -> tuple[ModuleRow,
 
 
 def by_type(rows: Iterable[ModuleRow]) -> list[ModuleRow]:
-    """Sums, with no paths. Those with the most at eager's peak come first."""
+    """A row of sums for each type of module, those with the most at eager's peak first."""
     sums: dict[str, list[int]] = {}
     for _, kind, *figures in rows:
         sums[kind] = [a + b for a, b in zip(figures, sums.get(kind, [0] * len(figures)))]

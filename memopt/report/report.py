@@ -1,42 +1,28 @@
-"""`Report`, and its JSON form."""
+"""`Report`: what `profile` found, to print, save and load."""
 
 import html
 import json
 import os
-from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from ..atomic import atomic_write
 from ..sizes import format_bytes
 from ..terminal import printable
-from . import dot, loading, page, text
-from .records import Decision, ModuleRow, Side, Tradeoff
+from . import dot, json_form, page, text
+from .records import Findings
 
-FORMAT, VERSION = "memopt-report", 1
 MOST_BYTES = 256 << 20  # of JSON to load
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
+class Report(Findings):
     """What `profile` found. It prints as tables, and shows in a notebook as its HTML page.
 
     `eager`, `memopt`, `resident`, `modules`, `decisions` and `notes` are public.
     """
 
-    model: str
-    setting: dict[str, Any]
-    resident: dict[str, int]
-    eager: Side
-    memopt: Side
-    modules: tuple[ModuleRow, ...]
-    decisions: tuple[Decision, ...]
-    tradeoffs: tuple[Tradeoff, ...]
-    notes: tuple[str, ...]
-
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .html page, .json data that `load` reads, or a .dot graph, all or nothing."""
+        """Write a .html page, .json data that `load` reads, or a .dot diagram, all or nothing."""
         if (suffix := Path(path).suffix[1:].lower()) not in WRITERS:
             raise ValueError(
                 f"Cannot tell the format of {os.fspath(path)!r}: end it in .html, .json or .dot"
@@ -55,29 +41,21 @@ class Report:
                 raise ValueError(f"{name} is over the limit for a report, {MOST_BYTES >> 20} MiB")
         try:
             data = json.loads(content)
-            version = data["version"] if data["format"] == FORMAT else None
+            version = data["version"] if data["format"] == json_form.FORMAT else None
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(not_ours) from error
         if not isinstance(version, int):
             raise ValueError(not_ours)
-        if version > VERSION:
+        if version > json_form.VERSION:
             raise ValueError(
                 f"{name} was saved by a newer memopt (format {version}). Upgrade memopt"
             )
         try:
-            report = loading.read(Report, data, "report")
-            loading.check(report)
+            report = json_form.read(Report, data, "report")
+            json_form.check(report)
         except ValueError as error:
             raise ValueError(f"{name} is damaged: {printable(error)}") from None
         return report
-
-    def _json(self) -> str:
-        data = {"format": FORMAT, "version": VERSION} | vars(self)
-        data |= {"eager": self.eager.to_dict(), "memopt": self.memopt.to_dict()}
-        for name in ("modules", "decisions", "tradeoffs"):
-            data[name] = [row._asdict() for row in getattr(self, name)]
-        # The budget may be any kind of number, such as NumPy's.
-        return json.dumps(data, default=lambda n: int(n) if isinstance(n, Integral) else float(n))
 
     def __repr__(self) -> str:
         eager, ours = (format_bytes(side.predicted_bytes) for side in (self.eager, self.memopt))
@@ -97,7 +75,7 @@ class Report:
         )
 
 
-WRITERS = {"html": page.render, "json": Report._json, "dot": dot.render}
+WRITERS = {"html": page.render, "json": json_form.render, "dot": dot.render}
 
 
 def write(report: Report, form: str, path: Path) -> None:

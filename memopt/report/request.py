@@ -1,15 +1,17 @@
 """`optimize`'s arguments, checked, and turned into subjects to plan and to run."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
 from .. import api
 from ..compat.fake import NEEDS_DATA, FakeTensorMode, quiet
+from ..compat.tensors import tensor_leaves
 from ..driver import examples
+from ..errors import BadInput
 from ..sizes import format_bytes
 from . import meter, plans, subject
 from .subject import Subject
@@ -21,37 +23,21 @@ class NeedsData(Exception):
     """The model looks at the values of tensors, so it cannot run on fake ones."""
 
 
-class Settings(NamedTuple):
-    """The keywords that are passed on to `optimize`."""
-
-    budget: float | int | str | None = None
-    sharing: str = "packed"
-    inplace: bool = True
-    offload: bool | int | str = False
-    mode: str | None = None
-    remove_grads: bool = False
-    kernels: str = "auto"
-
-
 class Request:
-    def __init__(
-        self,
-        model: nn.Module,
-        input_size: Any,
-        inputs: Any,
-        kwargs: Any,
-        options: Mapping[str, Any],
-    ) -> None:
+    def __init__(self, model: nn.Module, input_size: Any, **keywords: Any) -> None:
+        """`keywords` are those of `optimize`, and have its defaults."""
         self.model = api.unwrapped(model)
         if isinstance(self.model, torch.jit.ScriptModule):
             raise TypeError("model is TorchScript, which memopt cannot trace. Give its nn.Module")
+        self.options = (api.optimize.__kwdefaults__ or {}) | keywords
+        inputs, kwargs = self.options.pop("example_inputs"), self.options.pop("example_kwargs")
         self.input_size, self.inputs, self.kwargs = input_size, inputs, kwargs
-        self.options = options
+        self.runs_when_fake = False  # once it is known to, a failure there is memopt's own
         self.device = subject.device_of(self.model, (inputs, kwargs))
         self.shared: set[int] = set()  # parameters that real subjects need no copy of
         self.on_meta = any(parameter.is_meta for parameter in self.model.parameters())
         if input_size is None and inputs is None and kwargs is None:
-            raise ValueError(
+            raise BadInput(
                 "Give input_size, such as (32, 3, 224, 224), or example_inputs or example_kwargs"
             )
         api.optimize(self.subject(fake=True).model, **self.options)  # for its checks
@@ -70,11 +56,10 @@ class Request:
             if resize is not None:
                 args, kwargs = resize((args, kwargs))
         if not fake:
-            self._check_room(subject.storage_bytes(subject.tensors_in((args, kwargs))))
-            model = api.restore(
-                subject.twin_of(self.model, subject.copying(self.model, self.shared))
-            )
-            originals = dict(zip(map(id, subject.tensors_in(faked)), subject.tensors_in(given)))
+            self._check_room(subject.storage_bytes(tensor_leaves((args, kwargs))))
+            copy = subject.copying(self.model, self.shared)
+            model = api.restore(subject.twin_of(self.model, copy))
+            originals = dict(zip(map(id, tensor_leaves(faked)), tensor_leaves(given)))
             args, kwargs = subject.converted(
                 (args, kwargs), lambda each: _filled(each, originals.get(id(each)))
             )
@@ -114,11 +99,13 @@ class Request:
             if each.fake_mode is not None and _for_want_of_data(error):
                 if not self.on_meta:
                     raise NeedsData(cause) from error
-                raise ValueError(
+                raise BadInput(
                     f"The model depends on the values of its tensors ({cause}), so it cannot be "
                     "planned on the meta device. Give it real weights"
                 ) from error
-            raise ValueError(
+            if each.fake_mode is not None and self.runs_when_fake:
+                raise
+            raise BadInput(
                 f"The model fails on {describe(each)}: {cause}. Give the shape of a batch that it "
                 "accepts, or for tokens, masks and keywords give example_inputs and example_kwargs"
             ) from error

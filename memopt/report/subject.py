@@ -2,16 +2,18 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..compat.fake import FakeTensorMode
-from ..compat.tensors import leaves, map_tensors
+from ..compat.tensors import map_tensors, tensor_leaves, tensors_in
+from ..errors import BadInput
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -28,7 +30,7 @@ class Subject:
 
     @property
     def inputs(self) -> list[torch.Tensor]:
-        return tensors_in((self.args, self.kwargs))
+        return tensor_leaves((self.args, self.kwargs))
 
     def faking(self) -> contextlib.AbstractContextManager[Any]:
         """Where the tensors are fake, new ones are made so too."""
@@ -37,7 +39,7 @@ class Subject:
     def forward(self) -> list[torch.Tensor]:
         try:
             with torch.set_grad_enabled(self.training):
-                return tensors_in(self.model(*self.args, **self.kwargs))
+                return tensor_leaves(self.model(*self.args, **self.kwargs))
         finally:
             torch.clear_autocast_cache()  # as leaving the caller's `autocast` would
 
@@ -59,27 +61,14 @@ class Subject:
                 tensor.grad = None
 
 
-def _contents(value: Any) -> Iterator[Any]:
-    """The leaves of a pytree, and of the dataclasses among them."""
-    for leaf in leaves(value):
-        if is_dataclass(type(leaf)):
-            yield from _contents([getattr(leaf, each.name, None) for each in fields(leaf)])
-        else:
-            yield leaf
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in _contents(value) if isinstance(leaf, torch.Tensor)]
-
-
 def storage_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """Each storage is counted once."""
+    """The bytes of their storages, each counted once."""
     storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
     return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
 
 def device_of(model: nn.Module, examples: Any) -> torch.device:
-    """A model on the meta device is planned for the GPU, if there is one."""
+    """Where the step runs. A model on the meta device is planned for the GPU, if there is one."""
     for tensor in itertools.chain(model.parameters(), model.buffers(), tensors_in(examples)):
         return _placed(tensor.device)
     return torch.device("cpu")
@@ -117,12 +106,8 @@ def _like(tensor: torch.Tensor, convert: Convert) -> torch.Tensor:
 
 
 def converted(value: Any, convert: Convert) -> Any:
-    """A tensor that is given twice, as tokens and as labels, stays one tensor."""
-    made = {id(tensor): tensor for tensor in tensors_in(value)}
-    made = {key: _like(tensor, convert) for key, tensor in made.items()}
-    if any(is_dataclass(type(leaf)) for leaf in leaves(value)):  # which `map_tensors` passes over
-        return copy.deepcopy(value, {id(leaf): leaf for leaf in _contents(value)} | made)
-    return map_tensors(lambda tensor: made[id(tensor)], value)
+    """A copy with converted tensors. One that is given twice, as tokens and labels, stays one."""
+    return map_tensors(functools.cache(lambda tensor: _like(tensor, convert)), value)
 
 
 def twin_of(model: nn.Module, convert: Convert) -> nn.Module:
@@ -131,9 +116,7 @@ def twin_of(model: nn.Module, convert: Convert) -> nn.Module:
     held = [v for m in modules for v in vars(m).values() if isinstance(v, torch.Tensor)]
     tensors = [*model.parameters(), *model.buffers(), *held]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise ValueError(
-            "The model has lazy parameters, whose sizes are unknown. Call it once first"
-        )
+        raise BadInput("The model has lazy parameters, whose sizes are unknown. Call it once first")
     memo: dict[int, Any] = {id(tensor): _like(tensor, convert) for tensor in tensors}
     plain = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
     memo |= {id(module): object.__new__(type(module)) for module in plain}
@@ -149,7 +132,7 @@ def twin_of(model: nn.Module, convert: Convert) -> nn.Module:
 
 @contextlib.contextmanager
 def gradients_kept(model: nn.Module) -> Iterator[None]:
-    """A closure in the twin may still reach the original's parameters."""
+    """Put the gradients aside, since a closure in the twin may reach the original's parameters."""
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     model.zero_grad(set_to_none=True)
     try:

@@ -1,14 +1,11 @@
 """A report's tables as rows of strings, for the terminal and for the page."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..sizes import format_bytes
 from ..terminal import printable
-from .records import by_type
+from .records import Findings, by_type
 from .trace import CATEGORIES, Trace
-
-if TYPE_CHECKING:
-    from .report import Report
 
 
 class Table(NamedTuple):
@@ -17,7 +14,7 @@ class Table(NamedTuple):
     align: str  # "<" or ">" for each column
 
 
-def title(report: "Report") -> str:
+def title(report: Findings) -> str:
     setting = report.setting
     parts = [report.model, setting["mode"], setting["inputs"]]
     parts += [f"{setting['autocast']} autocast"] * bool(setting["autocast"])
@@ -25,7 +22,7 @@ def title(report: "Report") -> str:
     return printable(f"{', '.join(parts)}, on {setting['device']}")
 
 
-def module_name(report: "Report", number: int) -> str:
+def module_name(report: Findings, number: int) -> str:
     return report.modules[number].path or report.model
 
 
@@ -41,7 +38,7 @@ def _compared(
     return name, shown(eager), shown(ours), ratio
 
 
-def step(report: "Report") -> Table:
+def step(report: Findings) -> Table:
     eager, ours = report.eager, report.memopt
     figures = [
         ("predicted peak", eager.predicted_bytes, ours.predicted_bytes, ""),
@@ -53,7 +50,7 @@ def step(report: "Report") -> Table:
     return Table(("One step", "eager", "memopt", "ratio"), rows, "<>>>")
 
 
-def categories(report: "Report") -> Table:
+def categories(report: Findings) -> Table:
     eager, ours = report.eager.categories, report.memopt.categories
     figures = [(name, nbytes, nbytes) for name, nbytes in report.resident.items()]
     figures += [(name, eager[name], ours[name]) for name in CATEGORIES]
@@ -62,7 +59,7 @@ def categories(report: "Report") -> Table:
     return Table(("At the predicted peak", "eager", "memopt"), rows, "<>>")
 
 
-def module_types(report: "Report", limit: int) -> Table:
+def module_types(report: Findings, limit: int) -> Table:
     rows = [
         _compared(row.type, row.eager_at_peak, row.memopt_at_peak)[:3]
         for row in by_type(report.modules)[:limit]
@@ -70,13 +67,13 @@ def module_types(report: "Report", limit: int) -> Table:
     return Table(("By module type", "eager", "memopt"), rows, "<>>")
 
 
-def peak_place(report: "Report", trace: Trace) -> str:
+def peak_place(report: Findings, trace: Trace) -> str:
     at = trace.steps[trace.peak_step]
     half = "forward" if trace.peak_step < trace.boundary else "backward"
     return f"{at.op} in {module_name(report, at.module)}, during {half}"
 
 
-def tensors_at_peak(report: "Report", side: str, trace: Trace, limit: int | None = None) -> Table:
+def tensors_at_peak(report: Findings, side: str, trace: Trace, limit: int | None = None) -> Table:
     rows: list[tuple[str, ...]] = [
         (module_name(report, t.module), trace.steps[t.start].op, t.category, format_bytes(t.nbytes))
         for t in trace.at_peak[:limit]
@@ -84,7 +81,7 @@ def tensors_at_peak(report: "Report", side: str, trace: Trace, limit: int | None
     return Table((f"Alive at {side}'s peak", "made by", "category", "size"), rows, "<<<>")
 
 
-def decisions(report: "Report", limit: int | None = None) -> Table:
+def decisions(report: Findings, limit: int | None = None) -> Table:
     """`limit` is for each action. What ran eagerly is always listed in full."""
     rows: list[tuple[str, ...]] = []
     for action in ("eager", "recomputed", "offloaded", "fused"):

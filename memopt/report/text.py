@@ -3,16 +3,14 @@
 import importlib.util
 import io
 import shutil
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..terminal import printable
 from . import tables
-
-if TYPE_CHECKING:
-    from .report import Report
+from .records import Findings
 
 
-def _sections(report: "Report") -> list[tables.Table]:
+def _sections(report: Findings) -> list[tables.Table]:
     sections = [
         tables.step(report),
         tables.categories(report),
@@ -27,13 +25,13 @@ def _sections(report: "Report") -> list[tables.Table]:
     ]
 
 
-def _footer(report: "Report") -> list[str]:
+def _footer(report: Findings) -> list[str]:
     sides = (("Eager", report.eager), ("memopt", report.memopt))
     peaks = [f"{name} peaks at {tables.peak_place(report, side.trace)}." for name, side in sides]
     return [printable(line) for line in (*peaks, *report.notes)]
 
 
-def renderable(report: "Report") -> Any:
+def renderable(report: Findings) -> Any:
     from rich import box
     from rich.console import Group
     from rich.table import Column, Table
@@ -52,7 +50,7 @@ def renderable(report: "Report") -> Any:
     return Group(*parts, *map(Text, _footer(report)))
 
 
-def render(report: "Report") -> str:
+def render(report: Findings) -> str:
     if importlib.util.find_spec("rich") is None:
         blocks = [tables.title(report), *map(_plain, _sections(report))]
         return "\n\n".join([*blocks, "\n".join(_footer(report))])

@@ -7,7 +7,7 @@ Modules are indices into the report's list of them, and lifetimes are half-open.
 import functools
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,13 +18,12 @@ OUTPUTS = "outputs"
 WORKSPACE = "workspace"
 UNUSED = "unused arena"
 CATEGORIES = (SAVED, GRADIENTS, TEMPORARIES, OUTPUTS, WORKSPACE, UNUSED)
+_VARIANTS = re.compile(r"native_|_legit\w*|_with_indices|_for_cpu|scaled_dot_product_")
 
 
 def short_name(op: str) -> str:
-    """Without what only tells ATen's variants of an operator apart."""
-    return re.sub(r"native_|_legit\w*|_with_indices|_for_cpu|scaled_dot_product_", "", op).strip(
-        "_"
-    )
+    """The name without the parts that only tell ATen's variants of an operator apart."""
+    return _VARIANTS.sub("", op).strip("_")
 
 
 class Step(NamedTuple):
@@ -33,10 +32,10 @@ class Step(NamedTuple):
     workspace: int = 0
     unused: int = 0  # bytes that the plan holds now, with no tensor in them
     recomputed: bool = False
-    reads: tuple[int, ...] = ()  # tensors
+    reads: tuple[int, ...] = ()  # indices into `Trace.tensors`
 
 
-class Tensor(NamedTuple):
+class Lifetime(NamedTuple):
     """One life of a storage. Its views are not listed, so no byte is counted twice."""
 
     module: int
@@ -48,19 +47,22 @@ class Tensor(NamedTuple):
     offset: int | None = None
 
 
+Tensor = Lifetime  # as plans.py still names it
+
+
 @dataclass(frozen=True)
 class Trace:
     steps: tuple[Step, ...]
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Lifetime, ...]
     boundary: int  # the first step of backward
 
     @functools.cached_property
     def curves(self) -> dict[str, np.ndarray]:
         """The bytes of each category at each step."""
         changes = {name: [0] * (len(self.steps) + 1) for name in CATEGORIES}
-        for tensor in self.tensors:
-            changes[tensor.category][tensor.start] += tensor.nbytes
-            changes[tensor.category][tensor.stop] -= tensor.nbytes
+        for life in self.tensors:
+            changes[life.category][life.start] += life.nbytes
+            changes[life.category][life.stop] -= life.nbytes
         curves = {name: np.cumsum(each[:-1], dtype=np.int64) for name, each in changes.items()}
         curves[WORKSPACE] = np.array([step.workspace for step in self.steps], dtype=np.int64)
         curves[UNUSED] = np.array([step.unused for step in self.steps], dtype=np.int64)
@@ -81,14 +83,7 @@ class Trace:
         return sum(self.categories.values())
 
     @property
-    def at_peak(self) -> list[Tensor]:
-        """Largest first."""
+    def at_peak(self) -> list[Lifetime]:
+        """What is alive at the peak, largest first."""
         alive = (t for t in self.tensors if t.start <= self.peak_step < t.stop)
-        return sorted(alive, key=lambda tensor: -tensor.nbytes)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "boundary": self.boundary,
-            "steps": [step._asdict() for step in self.steps],
-            "tensors": [tensor._asdict() for tensor in self.tensors],
-        }
+        return sorted(alive, key=lambda life: -life.nbytes)

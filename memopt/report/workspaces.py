@@ -1,7 +1,7 @@
 """What eager's library calls allocate for themselves, estimated from their operands alone.
 
-`plan/workspace.py` prices other calls: those of a plan, which it tries out where it may, and else
-bounds with a margin. These are eager's own, in the user's layout, and aim at the measured peak.
+The planner tries a plan's calls out, or bounds them with a margin. These are eager's own calls, in
+the user's layout, and the estimates aim at the measured peak.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class _Convolution(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return tuple(map(_nbytes, (self.image, self.weight, self.result)))
+        return self.image.nbytes, self.weight.nbytes, self.result.nbytes
 
     @property
     def taps(self) -> int:
@@ -49,14 +49,10 @@ def estimate(op: Any, args: Sequence[Any], results: Sequence[torch.Tensor]) -> i
     if name.startswith("_scaled_dot_product") and name.endswith("backward") and args[1].is_cuda:
         return 4 * args[1].numel()  # the query's gradient is summed in float32
     if name == "_transformer_encoder_layer_fwd":  # a whole layer: attention, then its hidden units
-        return _nbytes(args[0]) * max(5, 1 + len(args[14]) // args[1])
+        return args[0].nbytes * max(5, 1 + len(args[14]) // args[1])
     if op is aten.native_layer_norm.default and not args[0].is_contiguous():
-        return _nbytes(args[0])
+        return args[0].nbytes
     return 0
-
-
-def _nbytes(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 def _on_cuda(call: _Convolution) -> int:

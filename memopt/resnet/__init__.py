@@ -1,7 +1,6 @@
 """ResNets and their set-up. Only the commands need the `train` extra."""
 
-from memopt.resnet.models import build
-from memopt.resnet.options import Options
-from memopt.resnet.prepare import setup
+from .api import build, setup
+from .options import Options
 
 __all__ = ["Options", "build", "setup"]

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from memopt.resnet.architecture import Architecture
-from memopt.resnet.files import read_tensors
-from memopt.resnet.options import PathLike
-from memopt.resnet.preprocess import Preprocess
-from memopt.resnet.state_dicts import find_state, unwrappings
+from ..compat.tensors import map_tensors
+from ..errors import BadInput, MissingFile
+from .files import read_tensors
+from .models import Architecture
+from .options import Options, PathLike
+from .recipes import Preprocess
+from .state_dicts import find_state, unwrappings
 
 FORMAT = "memopt.resnet"
 FORMAT_VERSION = 1
@@ -40,15 +41,10 @@ class Checkpoint:
     options: dict[str, Any]
 
     def to_bytes(self) -> bytes:
-        record = {field.name: getattr(self, field.name) for field in fields(self)}
-        record.update(
-            format=FORMAT,
-            format_version=FORMAT_VERSION,
-            architecture=asdict(self.architecture),
-            preprocess=asdict(self.preprocess),
-        )
+        record: dict[str, Any] = vars(self) | {"format": FORMAT, "format_version": FORMAT_VERSION}
+        record.update(architecture=asdict(self.architecture), preprocess=asdict(self.preprocess))
         buffer = io.BytesIO()
-        torch.save(_on_cpu(record), buffer)
+        torch.save(map_tensors(torch.Tensor.cpu, record), buffer)
         return buffer.getvalue()
 
 
@@ -60,16 +56,6 @@ class Weights:
     state: dict[str, Any]
     architecture: Architecture | None
     checkpoint: Checkpoint | None
-
-
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _on_cpu(item) for key, item in value.items()}
-    return value.cpu() if isinstance(value, Tensor) else value
-
-
-def epoch_file(epoch: int) -> str:
-    return f"model_{epoch}.pt"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -84,22 +70,17 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    record = read_tensors(path)
-    if not _is_ours(record):
-        raise ValueError(
-            f"{path} is not a memopt checkpoint: start from bare weights with retrain."
-        )
-    return _parse(path, record)
+    if (checkpoint := _parse(path, read_tensors(path))) is None:
+        raise BadInput(f"{path} is not a memopt checkpoint: start from bare weights with retrain.")
+    return checkpoint
 
 
-def _is_ours(record: dict[str, Any]) -> bool:
-    return isinstance(record.get("format"), str) and record["format"] == FORMAT
-
-
-def _parse(path: Path, record: dict[str, Any]) -> Checkpoint:
-    version = record.get("format_version")
-    if version != FORMAT_VERSION:
-        raise ValueError(
+def _parse(path: Path, record: dict[str, Any]) -> Checkpoint | None:
+    """The checkpoint in a file's dict, or None if the file is another program's."""
+    if not (isinstance(record.get("format"), str) and record["format"] == FORMAT):
+        return None
+    if (version := record.get("format_version")) != FORMAT_VERSION:
+        raise BadInput(
             f"{path} has format version {version}, and this memopt reads {FORMAT_VERSION}: "
             "upgrade memopt."
         )
@@ -108,26 +89,33 @@ def _parse(path: Path, record: dict[str, Any]) -> Checkpoint:
         values["architecture"] = Architecture(**values["architecture"])
         values["preprocess"] = Preprocess(**values["preprocess"])
     except (KeyError, TypeError) as error:
-        raise ValueError(f"{path} is an incomplete checkpoint: {error!r}.") from error
+        raise BadInput(f"{path} is an incomplete checkpoint: {error!r}.") from error
     return Checkpoint(**values)
 
 
-def read_resume(location: PathLike) -> Weights:
+def read_start(options: Options) -> Weights | None:
+    """The file that the options resume or retrain from, if any."""
+    if options.resume is not None:
+        return _read_resume(options.resume)
+    return None if options.retrain is None else read_weights(options.retrain)
+
+
+def _read_resume(location: PathLike) -> Weights:
     """A checkpoint file, or the latest checkpoint in a run's folder."""
     path = Path(location)
     if not path.exists():
-        raise FileNotFoundError(f"Cannot resume: {path} does not exist.")
+        raise MissingFile(f"Cannot resume: {path} does not exist.")
     others: list[Path] = []
     if path.is_dir():
         if not (found := checkpoints_in(path)):
-            raise FileNotFoundError(f"Cannot resume: {path} holds no checkpoint.")
+            raise MissingFile(f"Cannot resume: {path} holds no checkpoint.")
         path, *others = found
     try:
         checkpoint = read_checkpoint(path)
-    except ValueError as error:
+    except BadInput as error:
         if not others:
             raise
-        raise ValueError(f"{error} Try resuming from {others[0]}.") from error
+        raise BadInput(f"{error} Try resuming from {others[0]}.") from error
     return Weights(path, checkpoint.state_dict, checkpoint.architecture, checkpoint)
 
 
@@ -135,15 +123,14 @@ def read_weights(location: PathLike) -> Weights:
     """A checkpoint or a bare state dict. A folder stands for the best model in it."""
     path = Path(location)
     if not path.exists():
-        raise FileNotFoundError(f"The model file {path} does not exist.")
+        raise MissingFile(f"The model file {path} does not exist.")
     if path.is_dir():
         candidates = [path / BEST, *checkpoints_in(path), *(path / name for name in _HUB_FILES)]
         if not (found := [file for file in candidates if file.is_file()]):
-            raise FileNotFoundError(f"{path} holds no checkpoint: name the model's file.")
+            raise MissingFile(f"{path} holds no checkpoint: name the model's file.")
         path = found[0]
     record = read_tensors(path)
-    if _is_ours(record):
-        checkpoint = _parse(path, record)
+    if (checkpoint := _parse(path, record)) is not None:
         return Weights(path, checkpoint.state_dict, checkpoint.architecture, checkpoint)
     state = find_state(record, path)
     architectures = map(Architecture.from_weights, unwrappings(state))

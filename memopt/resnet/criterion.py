@@ -7,9 +7,6 @@ from torch import Tensor, nn
 class PixelCrossEntropy(nn.CrossEntropyLoss):
     """The mean over labelled pixels. A batch with none gives 0, where PyTorch's gives NaN."""
 
-    def __init__(self, ignore_index: int) -> None:
-        super().__init__(ignore_index=ignore_index)
-
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         total = F.cross_entropy(input, target, ignore_index=self.ignore_index, reduction="sum")
         return total / (target != self.ignore_index).sum().clamp(min=1)

@@ -2,10 +2,14 @@
 
 from importlib.util import find_spec
 
+from ..errors import MissingPackage
+
 _DISTRIBUTIONS = {"sklearn": "scikit-learn"}
 
 
 def require(purpose: str, *modules: str) -> None:
     missing = [_DISTRIBUTIONS.get(name, name) for name in modules if find_spec(name) is None]
     if missing:
-        raise ImportError(f"{purpose} needs {' and '.join(missing)}: pip install 'memopt[train]'")
+        raise MissingPackage(
+            f"{purpose} needs {' and '.join(missing)}: pip install 'memopt[train]'"
+        )

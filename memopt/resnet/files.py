@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from memopt.resnet.extras import require
-from memopt.resnet.salvage import Foreign, UnsafeObject, salvage_stream, salvage_zip
+from ..errors import BadInput
+from .extras import require
+from .salvage import Foreign, UnsafeObject, salvage_stream, salvage_zip
 
 _ZIP = b"PK\3\4"
 _STREAM_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -21,31 +22,30 @@ def read_tensors(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         head = file.read(512)
     if problem := _other_format(path, head):
-        raise ValueError(f"{path} is {problem}.")
+        raise BadInput(f"{path} is {problem}.")
     if _is_safetensors(head):
         require(f"Reading {path}", "safetensors")
     try:
-        content = _read_safetensors(path) if _is_safetensors(head) else _read_pickle(path, head)
+        content = _read(path, head)
     except MemoryError:
         raise
     except UnsafeObject as error:
         raise unsafe(path, str(error)) from error
     except Exception as error:  # a damaged file surfaces as any of a dozen types
-        raise ValueError(f"{path} is truncated or damaged.") from error
+        raise BadInput(f"{path} is truncated or damaged.") from error
     if isinstance(content, Foreign) and not content:
         raise unsafe(path, content.origin)
     if not isinstance(content, dict):
-        raise ValueError(f"{path} holds a {type(content).__name__}, not a state dict.")
+        raise BadInput(f"{path} holds a {type(content).__name__}, not a state dict.")
     return content
 
 
-def unsafe(path: Path, origin: str) -> ValueError:
-    return ValueError(f"{path} holds a pickled {origin}, which is unsafe to load: {_ADVICE}.")
+def unsafe(path: Path, origin: str) -> BadInput:
+    return BadInput(f"{path} holds a pickled {origin}, which is unsafe to load: {_ADVICE}.")
 
 
 def _is_safetensors(head: bytes) -> bool:
-    """Its first eight bytes are the length of a JSON header."""
-    return head[4:9] == b"\0\0\0\0{"
+    return head[4:9] == b"\0\0\0\0{"  # eight bytes give the length of a JSON header
 
 
 def _other_format(path: Path, head: bytes) -> str | None:
@@ -78,13 +78,11 @@ def _other_archive(path: Path) -> str | None:
     return None if "data.pkl" in names else "a zip archive, but not one that torch.save wrote"
 
 
-def _read_safetensors(path: Path) -> object:
-    from safetensors.torch import load_file
+def _read(path: Path, head: bytes) -> object:
+    if _is_safetensors(head):
+        from safetensors.torch import load_file
 
-    return load_file(path)
-
-
-def _read_pickle(path: Path, head: bytes) -> object:
+        return load_file(path)
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
             return torch.load(file, map_location="cpu", weights_only=True)

@@ -1,16 +1,20 @@
-"""ResNets and pre-activation ResNets, for classification and for segmentation."""
+"""ResNets and pre-activation ResNets, for classification and for segmentation.
 
-import math
-import numbers
+Saved models name the classes here and in blocks.py, so those must stay where they are.
+"""
+
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from memopt.resnet.blocks import BasicBlock, Bottleneck, Preact, PreactBlock, conv
+from ..errors import BadInput
+from .blocks import BasicBlock, Bottleneck, Preact, PreactBlock, conv
+from .options import Options
+from .recipes import RECIPES
 
-NET_TYPES = ("resnet", "preresnet")
-SHORTCUT_TYPES = ("A", "B", "C")
 IMAGENET_BLOCKS = {
     18: (2, 2, 2, 2),
     34: (3, 4, 6, 3),
@@ -23,20 +27,42 @@ MAX_CIFAR_DEPTH = 1202
 
 
 @dataclass(frozen=True)
-class Defaults:
-    family: str  # "imagenet": 7x7 stem, four stages; "cifar": 3x3 stem, three narrow stages
+class Architecture:
+    """What a network is made of: recorded in checkpoints, or read off bare weights."""
+
+    net_type: str  # for a user's factory, the other fields are only what it was asked for
+    family: str
     depth: int
     shortcut_type: str
     n_classes: int
+    dense: bool
 
+    @classmethod
+    def from_options(cls, options: Options) -> "Architecture":
+        recipe = RECIPES[options.dataset]
+        return cls(
+            net_type=options.net_type or "resnet",
+            family=recipe.family,
+            depth=recipe.depth if options.depth is None else options.depth,
+            shortcut_type=options.shortcut_type or recipe.shortcut_type,
+            n_classes=options.n_classes or recipe.n_classes,
+            dense=options.dataset == "segmentation",
+        )
 
-DATASETS = {
-    "imagenet": Defaults("imagenet", 34, "B", 1000),
-    "cifar10": Defaults("cifar", 20, "A", 10),
-    "cifar100": Defaults("cifar", 20, "A", 100),
-    "digits": Defaults("cifar", 20, "A", 10),
-    "segmentation": Defaults("imagenet", 34, "B", 21),
-}
+    @classmethod
+    def from_weights(cls, state: dict[str, Any]) -> "Architecture | None":
+        """The ResNet that these names and shapes suggest. Loading them is the proof."""
+        if "conv1.weight" not in state or getattr(state.get("fc.weight"), "ndim", 0) != 2:
+            return None
+        blocks = [name for name in state if re.fullmatch(r"layer\d\.\d+\.conv1\.weight", name)]
+        family = "imagenet" if "layer4.0.conv1.weight" in state else "cifar"
+        depth = 2 + len(blocks) * (3 if "layer1.0.conv3.weight" in state else 2)
+        if depth not in (IMAGENET_BLOCKS if family == "imagenet" else range(8, depth + 1, 6)):
+            return None
+        net_type = "preresnet" if "final_bn.weight" in state else "resnet"
+        projections = sum(name.endswith("downsample.0.weight") for name in state)
+        shortcut_type = {0: "A", len(blocks): "C"}.get(projections, "B")
+        return cls(net_type, family, depth, shortcut_type, len(state["fc.weight"]), dense=False)
 
 
 class ResNet(nn.Module):
@@ -46,20 +72,12 @@ class ResNet(nn.Module):
     at each position, and enlarges the scores to the input's size.
     """
 
-    def __init__(
-        self,
-        family: str,
-        depth: int,
-        shortcut_type: str,
-        n_classes: int,
-        *,
-        preactivation: bool,
-        dense: bool,
-    ) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        counts = block_counts(family, depth)
-        imagenet = family == "imagenet"
-        bottleneck = imagenet and depth >= 50
+        counts = _block_counts(architecture.family, architecture.depth)
+        preactivation, dense = architecture.net_type == "preresnet", architecture.dense
+        imagenet = architecture.family == "imagenet"
+        bottleneck = imagenet and architecture.depth >= 50
         base = channels = 64 if imagenet else 16
         self.dense = dense
         self.n_stages = len(counts)
@@ -78,9 +96,10 @@ class ResNet(nn.Module):
                 stride = 2 if stage and not index else 1
                 if dense and imagenet and stage >= 2 and stride == 2:
                     stride, dilation = 1, 2 * dilation
-                shape = (channels, width, stride, dilation, shortcut_type)
+                shape = (channels, width, stride, dilation, architecture.shortcut_type)
                 if preactivation:
-                    preact = _preact(stage, index, self.activates_stem)
+                    after_relu = stage == 0 and self.activates_stem
+                    preact: Preact = "branch" if index else "none" if after_relu else "both"
                     blocks.append(PreactBlock(*shape, bottleneck=bottleneck, preact=preact))
                 else:
                     blocks.append(Bottleneck(*shape) if bottleneck else BasicBlock(*shape))
@@ -89,7 +108,7 @@ class ResNet(nn.Module):
 
         self.final_bn = nn.BatchNorm2d(channels) if preactivation else None
         self.avgpool = None if dense else nn.AdaptiveAvgPool2d(1)
-        self.fc = classifier(channels, n_classes)
+        self.fc = classifier(channels, architecture.n_classes)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
@@ -108,64 +127,21 @@ class ResNet(nn.Module):
         return F.interpolate(scores, images.shape[-2:], mode="bilinear")
 
 
-def _preact(stage: int, index: int, stem_is_activated: bool) -> Preact:
-    if index:
-        return "branch"
-    return "none" if stage == 0 and stem_is_activated else "both"
-
-
 def classifier(features: int, n_classes: int) -> nn.Linear:
     layer = nn.Linear(features, n_classes)
     nn.init.zeros_(layer.bias)
     return layer
 
 
-def block_counts(family: str, depth: int) -> tuple[int, ...]:
+def _block_counts(family: str, depth: int) -> tuple[int, ...]:
     if family == "imagenet":
         if depth not in IMAGENET_BLOCKS:
             depths = ", ".join(map(str, IMAGENET_BLOCKS))
-            raise ValueError(f"An ImageNet ResNet cannot have depth {depth}: choose from {depths}.")
+            raise BadInput(f"An ImageNet ResNet cannot have depth {depth}: choose from {depths}.")
         return IMAGENET_BLOCKS[depth]
     if depth not in range(8, MAX_CIFAR_DEPTH + 1, 6):
-        raise ValueError(
+        raise BadInput(
             f"A ResNet for CIFAR or the digits cannot have depth {depth}: choose 6n+2 from 8 to "
             f"{MAX_CIFAR_DEPTH}, such as 20, 32, 44, 56 or 110."
         )
     return ((depth - 2) // 6,) * 3
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.")
-
-
-def integer(name: str, value: object, least: float = -math.inf) -> int:
-    """As a built-in int, which a checkpoint can hold."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        bound = "" if least == -math.inf else f" of at least {least}"
-        raise ValueError(f"{name} must be an integer{bound}, not {value!r}.")
-    return int(value)
-
-
-def build(
-    net_type: str = "resnet",
-    dataset: str = "imagenet",
-    depth: int | None = None,
-    *,
-    shortcut_type: str | None = None,
-    n_classes: int | None = None,
-) -> nn.Module:
-    """A freshly initialised network on the CPU. What is left as None follows the dataset."""
-    check_choice("net_type", net_type, NET_TYPES)
-    check_choice("dataset", dataset, tuple(DATASETS))
-    defaults = DATASETS[dataset]
-    shortcut_type = shortcut_type or defaults.shortcut_type
-    check_choice("shortcut_type", shortcut_type, SHORTCUT_TYPES)
-    return ResNet(
-        defaults.family,
-        defaults.depth if depth is None else integer("depth", depth),
-        shortcut_type,
-        defaults.n_classes if n_classes is None else integer("n_classes", n_classes, 1),
-        preactivation=net_type == "preresnet",
-        dense=dataset == "segmentation",
-    )

@@ -1,124 +1,125 @@
 """Every setting of a run, checked once."""
 
+# ruff: noqa: RUF009  # the calls in the defaults make dataclass fields
+
 import math
 import numbers
 import os
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import Field, asdict, dataclass, field, fields, replace
 from typing import Any
 
-from memopt.plan.budget import Budget
-from memopt.resnet.models import DATASETS, NET_TYPES, SHORTCUT_TYPES, check_choice, integer
+from ..errors import BadInput, checking_input
+from ..plan.budget import Budget
+from .recipes import RECIPES
 
 PathLike = str | os.PathLike[str]
-CUDNN_MODES = ("fastest", "default", "deterministic")
-PRECISIONS = ("single", "double", "half", "bf16")
+NET_TYPES = ("resnet", "preresnet")
 MAX_IMAGE_SIZE = 8192
 
-_MINIMA = {
-    "manual_seed": 0,
-    "n_gpu": 0,
-    "n_threads": 0,
-    "n_epochs": 1,
-    "epoch_number": 1,
-    "batch_size": 1,
-    "image_size": 1,
-    "depth": 0,
-    "n_classes": 1,
-    "ignore_label": -math.inf,
+_CHOICES = {
+    "dataset": tuple(RECIPES),
+    "net_type": (*NET_TYPES, "package.module:function"),
+    "shortcut_type": ("A", "B", "C"),
+    "cudnn": ("fastest", "default", "deterministic"),
+    "precision": ("single", "double", "half", "bf16"),
 }
-_PATHS = ("data", "resume", "retrain", "optim_state", "save")
-_SWITCHES = ("reset_classifier", "share_grad_input", "optnet", "test_only", "ten_crop")
 _MEMORY = ("share_grad_input", "optnet", "budget")
-# These say how one invocation starts and where it runs, so a resumed run does not inherit them.
-_PER_INVOCATION = (
-    "resume",
-    "retrain",
-    "optim_state",
-    "reset_classifier",
-    "epoch_number",
-    "test_only",
-    "save",
-    "n_gpu",
-    "n_threads",
-)
+# A resumed run does not inherit how an earlier invocation started, or where it ran.
+_HOW_IT_STARTS = ("resume", "retrain", "optim_state", "reset_classifier", "epoch_number")
+_WHERE_IT_RUNS = ("test_only", "save", "n_gpu", "n_threads")
+
+
+def _group(title: str) -> Callable[..., Any]:
+    """Return a maker of the fields that `memopt train --help` lists under `title`."""
+
+    def setting(default: Any, text: str, least: float = -math.inf) -> Any:
+        return field(default=default, metadata={"group": title, "help": text, "least": least})
+
+    return setting
+
+
+_data, _model, _memory = _group("data"), _group("model"), _group("memory")
+_training, _machine = _group("training"), _group("machine")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The flags of `memopt train`. None leaves the choice to the dataset or the loaded file."""
 
-    # Model
-    net_type: str | None = None  # "resnet", "preresnet" or "package.module:function"
-    depth: int | None = None
-    shortcut_type: str | None = None
-    n_classes: int | None = None
-    resume: PathLike | None = None
-    retrain: PathLike | None = None
-    reset_classifier: bool = False
+    data: PathLike | None = _data(None, "a folder with train/ and val/ (default: the digits)")
+    dataset: str = _data("imagenet", "imagenet (class folders), cifar10, cifar100, segmentation")
+    image_size: int | None = _data(None, "the network's input side (default: by dataset)", least=1)
+    ignore_label: int = _data(255, "mask value that is left out of the loss (default: {default})")
+    n_threads: int | None = _data(None, "loader processes (default: by the cores)", least=0)
 
-    # Memory. With all three None, a resumed run keeps the checkpoint's.
-    share_grad_input: bool | None = None
-    optnet: bool | None = None
-    budget: float | int | str | None = None
+    net_type: str | None = _model(None, "resnet (default), preresnet or package.module:function")
+    depth: int | None = _model(None, "18, 34 (default), 50, 101, 152, 200; CIFAR: 6n+2", least=0)
+    shortcut_type: str | None = _model(None, "A, B or C (default: B; CIFAR: A)")
+    retrain: PathLike | None = _model(None, "start from this checkpoint or state dict")
+    reset_classifier: bool = _model(False, "replace the last linear layer")
+    n_classes: int | None = _model(None, "number of outputs (default: the data's)", least=1)
 
-    # Machine
-    n_gpu: int | None = None
-    cudnn: str | None = None  # "fastest", unless the program has asked for determinism
-    precision: str = "single"
-    n_threads: int | None = None
+    # With all three None, a resumed run keeps the checkpoint's.
+    optnet: bool | None = _memory(None, "run under memopt's default plan")
+    share_grad_input: bool | None = _memory(None, "share buffers by module type instead")
+    budget: float | int | str | None = _memory(None, "a fraction (0.25), a size (6GiB) or min")
 
-    # Data
-    dataset: str = "imagenet"
-    data: PathLike | None = None
-    image_size: int | None = None
-    ignore_label: int = 255
+    n_epochs: int | None = _training(None, "the last epoch (default: by dataset)", least=1)
+    epoch_number: int = _training(1, "the first epoch (default: {default})", least=1)
+    batch_size: int = _training(32, "images a step, in all processes (default: {default})", least=1)
+    lr: float = _training(0.1, "initial learning rate (default: {default})")
+    momentum: float = _training(0.9, "Nesterov momentum (default: {default})")
+    weight_decay: float = _training(1e-4, "(default: {default})")
+    optim_state: PathLike | None = _training(None, "take the optimizer's momentum from this file")
+    manual_seed: int = _training(0, "(default: {default})", least=0)
+    save: PathLike | None = _training(None, "the run's folder (default: checkpoints)")
+    resume: PathLike | None = _training(None, "continue the run in this folder or checkpoint")
+    test_only: bool = _training(False, "only score the validation set")
+    ten_crop: bool = _training(False, "average ten crops of each validation image")
 
-    # Training
-    manual_seed: int = 0
-    n_epochs: int | None = None
-    epoch_number: int = 1
-    batch_size: int = 32
-    lr: float = 0.1
-    momentum: float = 0.9
-    weight_decay: float = 1e-4
-    optim_state: PathLike | None = None
-    save: PathLike | None = None
-    test_only: bool = False
-    ten_crop: bool = False
+    n_gpu: int | None = _machine(None, "GPUs to use; 0 for the CPU (default: one, if any)", least=0)
+    cudnn: str | None = _machine(None, "fastest (default), default or deterministic")
+    precision: str = _machine("single", "single (default), double, half or bf16")
 
     def __post_init__(self) -> None:
-        check_choice("dataset", self.dataset, tuple(DATASETS))
-        if self.cudnn is not None:
-            check_choice("cudnn", self.cudnn, CUDNN_MODES)
-        check_choice("precision", self.precision, PRECISIONS)
-        if self.shortcut_type is not None:
-            check_choice("shortcut_type", self.shortcut_type, SHORTCUT_TYPES)
-        if self.net_type is not None and not is_factory(self.net_type):
-            check_choice("net_type", self.net_type, (*NET_TYPES, "package.module:function"))
-        for name, least in _MINIMA.items():
-            value, default = getattr(self, name), getattr(Options, name)
-            if value is not None or default is not None:
-                object.__setattr__(self, name, integer(name, value, least))
-        if (self.image_size or 0) > MAX_IMAGE_SIZE:
-            raise ValueError(
-                f"image_size {self.image_size} is too much to allocate: "
-                f"the limit is {MAX_IMAGE_SIZE}."
+        for setting in fields(self):
+            if (value := getattr(self, setting.name)) is not None or setting.default is not None:
+                object.__setattr__(self, setting.name, _checked(setting, value))
+        if (size := self.image_size or 0) > MAX_IMAGE_SIZE:
+            raise BadInput(
+                f"image_size {size} is too much to allocate: the limit is {MAX_IMAGE_SIZE}."
             )
-        for name in ("lr", "momentum", "weight_decay"):
-            value = getattr(self, name)
-            if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
-                raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
-        for name in _SWITCHES:
-            if (value := getattr(self, name)) not in (None, True, False):
-                raise ValueError(f"{name} must be True or False, not {value!r}.")
-        for name in _PATHS:
-            if not isinstance(value := getattr(self, name), str | os.PathLike | None):
-                raise ValueError(f"{name} must be a path, not a {type(value).__name__}.")
-        Budget.parse(self.budget)
+        with checking_input():
+            Budget.parse(self.budget)
         if self.share_grad_input and self.optnet:
-            raise ValueError("share_grad_input and optnet select different plans: choose one.")
+            raise BadInput("share_grad_input and optnet select different plans: choose one.")
         if self.ten_crop and self.dataset == "segmentation":
-            raise ValueError("ten_crop applies to classification, not to segmentation.")
+            raise BadInput("ten_crop applies to classification, not to segmentation.")
+
+
+def _checked(setting: Field[Any], value: Any) -> Any:
+    """The value, if it suits the field. An integer becomes an int, which a checkpoint can hold."""
+    name, kind, least = setting.name, setting.type, setting.metadata["least"]
+    if kind in (int, int | None):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+            bound = "" if least == -math.inf else f" of at least {least}"
+            raise BadInput(f"{name} must be an integer{bound}, not {value!r}.")
+        return int(value)
+    if kind is float and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+        raise BadInput(f"{name} must be a finite number, 0 or more, not {value!r}.")
+    if kind in (bool, bool | None) and value not in (None, True, False):
+        raise BadInput(f"{name} must be True or False, not {value!r}.")
+    if kind == PathLike | None and not isinstance(value, str | os.PathLike):
+        raise BadInput(f"{name} must be a path, not a {type(value).__name__}.")
+    if name in _CHOICES and not (name == "net_type" and is_factory(value)):
+        check_choice(name, value, _CHOICES[name])
+    return value
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise BadInput(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.")
 
 
 def is_factory(net_type: str | None) -> bool:
@@ -128,9 +129,9 @@ def is_factory(net_type: str | None) -> bool:
 def to_record(options: Options) -> dict[str, Any]:
     """Plain values for a checkpoint, with paths that hold in any working directory."""
     record = asdict(options)
-    for name in _PATHS:
-        if record[name] is not None:
-            record[name] = os.path.abspath(record[name])
+    for setting in fields(options):
+        if setting.type == PathLike | None and record[setting.name] is not None:
+            record[setting.name] = os.path.abspath(record[setting.name])
     return record
 
 
@@ -140,7 +141,8 @@ def from_record(record: dict[str, Any], given: dict[str, Any]) -> Options:
     The network's shape comes from the checkpoint's architecture, and the memory settings from
     `inherit_memory`. A factory is never inherited: a file must not choose code to run.
     """
-    known = {field.name for field in fields(Options)} - {*_PER_INVOCATION, *_MEMORY, "net_type"}
+    known = {setting.name for setting in fields(Options)}
+    known -= {*_HOW_IT_STARTS, *_WHERE_IT_RUNS, *_MEMORY, "net_type"}
     return Options(**{name: value for name, value in record.items() if name in known} | given)
 
 

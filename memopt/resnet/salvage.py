@@ -6,6 +6,7 @@ rebuilt from their bytes, and every other object becomes an inert `Foreign`.
 """
 
 import pickle
+import re
 import sys
 import zipfile
 from collections import OrderedDict
@@ -14,18 +15,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-_DTYPES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-}
+_STORAGE = re.compile("(Double|Float|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Storage")
 # Harmless here too, but no training script saves these, and the file's owner should know.
 _ALARMING_MODULES = ("os", "posix", "nt", "sys", "subprocess")
 _ALARMING_NAMES = ("eval", "exec")
@@ -61,10 +51,10 @@ class _Unpickler(pickle._Unpickler):  # the C one sizes its memo by a number in 
         match module, name:
             case "collections", "OrderedDict":
                 return OrderedDict
-            case "torch" | "torch.cuda", _ if name in _DTYPES:
-                return _DTYPES[name]
+            case "torch" | "torch.cuda", _ if _STORAGE.fullmatch(name):
+                return getattr(torch, name).dtype
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda *args: _tensor(*args)
+                return lambda *args: _tensor(*args)  # a file may set attributes on what it gets
             case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda data, *_: data
         return type("Foreign", (Foreign,), {"origin": f"{module}.{name}"})

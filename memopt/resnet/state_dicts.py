@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from memopt.resnet.files import unsafe
-from memopt.resnet.salvage import Foreign
+from ..errors import BadInput
+from .files import unsafe
+from .salvage import Foreign
 
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "net", "model_state", "module", "state")
 _DEEPEST = 4
@@ -24,7 +25,7 @@ def find_state(record: dict[str, Any], path: Path) -> dict[str, Any]:
         if not keys or (keys[0] not in _USUAL_KEYS and _is_state(record)):
             break
         if len(keys) > 1:
-            raise ValueError(
+            raise BadInput(
                 f"{path} holds several sets of weights ({', '.join(map(str, keys))}): "
                 "save the one you want on its own."
             )
@@ -32,14 +33,20 @@ def find_state(record: dict[str, Any], path: Path) -> dict[str, Any]:
     if not any(isinstance(value, Tensor) for value in record.values()):
         if origin := foreign_origin([*map(record.get, _USUAL_KEYS), record]):
             raise unsafe(path, origin)
-        raise ValueError(f"{path} holds no model weights.")
+        raise BadInput(f"{path} holds no model weights.")
     return {str(key): value for key, value in record.items()}
 
 
-def _holds_tensors(value: object, depth: int = _DEEPEST) -> bool:
-    if not (depth and isinstance(value, dict)):
-        return False
-    return any(isinstance(x, Tensor) or _holds_tensors(x, depth - 1) for x in value.values())
+def _within(value: object, kinds: Any, depth: int = _DEEPEST) -> Iterator[object]:
+    """`value` and what lies in its containers of these kinds. A file may nest them without end."""
+    yield value
+    if depth and isinstance(value, kinds):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _within(item, kinds, depth - 1)
+
+
+def _holds_tensors(value: object) -> bool:
+    return isinstance(value, dict) and any(isinstance(x, Tensor) for x in _within(value, dict))
 
 
 def _is_state(value: object) -> bool:
@@ -48,14 +55,10 @@ def _is_state(value: object) -> bool:
     )
 
 
-def foreign_origin(value: object, depth: int = _DEEPEST) -> str | None:
+def foreign_origin(value: object) -> str | None:
     """The type of the first object in `value` that was not loaded, if there is one."""
-    if isinstance(value, Foreign):
-        return value.origin
-    if not (depth and isinstance(value, dict | list | tuple)):
-        return None
-    items = value.values() if isinstance(value, dict) else value
-    return next(filter(None, (foreign_origin(item, depth - 1) for item in items)), None)
+    found = (x for x in _within(value, dict | list | tuple) if isinstance(x, Foreign))
+    return next((x.origin for x in found), None)
 
 
 def unwrappings(state: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import memopt
 from memopt.report import meter, profiling, subject
-from memopt.report.request import Request, Settings
+from memopt.report.request import Request
 
 IMAGES = (16, 3, 32, 32)
 
@@ -174,7 +174,7 @@ def test_weights_that_a_later_step_changes_are_left_as_they_were(device, large, 
         monkeypatch.setattr(profiling, "_COPIED_WEIGHT_BYTES", 0)
     model, calls = Decaying(8, 8, device=device), []
     before = model.weight.detach().clone()
-    request = Request(model, (2, 8), None, None, Settings()._asdict())
+    request = Request(model, (2, 8))
     profiling.Profiler(request, None, True, announce).report("model")
     assert torch.equal(model.weight, before)
 
@@ -182,7 +182,7 @@ def test_weights_that_a_later_step_changes_are_left_as_they_were(device, large, 
 def test_large_weights_that_are_only_read_are_not_copied(monkeypatch):
     monkeypatch.setattr(profiling, "_COPIED_WEIGHT_BYTES", 0)
     model = nn.Sequential(nn.Embedding(4, 8, max_norm=0.1), nn.Linear(8, 8, bias=False))
-    request = Request(model, None, torch.arange(4), None, Settings()._asdict())
+    request = Request(model, None, example_inputs=torch.arange(4))
     profiling.Profiler(request, None, False).report("model")
     twins = zip(model.parameters(), request.subject(fake=False).model.parameters())
     assert [ours.data_ptr() == twin.data_ptr() for ours, twin in twins] == [False, True]
@@ -202,6 +202,17 @@ def test_inputs_inside_a_dataclass_are_copied_and_resized():
     assert memopt.profile(model, example_inputs=batch).resident["inputs"] == 4 * 64 * 4
     assert torch.equal(batch.x, torch.ones(4, 64))
     assert 500 < memopt.max_batch_size(model, example_inputs=batch, memory="1MiB") < 2048
+
+
+def test_a_list_that_the_model_fills_is_left_empty():
+    class Caching(nn.Linear):
+        def forward(self, x, cache):
+            cache.append(super().forward(x))
+            return cache[-1]
+
+    cache = []
+    memopt.profile(Caching(4, 4), example_inputs=(torch.ones(2, 4), cache), measure=False)
+    assert cache == []
 
 
 def test_the_mode_asked_for_is_the_mode_reported(mlp):
@@ -339,6 +350,7 @@ def test_a_budget_that_cannot_be_met_is_a_note(mlp):
         ({"model": Wrapped(lambda x: x.images)}, ValueError, "fails on .*'Tensor' object has no"),
         ({"model": Wrapped(torch.Tensor.double)}, ValueError, "fails on .* same dtype"),
         ({"budget": 1.5}, ValueError, "budget must be"),
+        ({"bugdet": 0.5}, TypeError, "bugdet"),
         ({"mode": "eval"}, ValueError, "mode must be"),
         ({"remove_grads": True}, ValueError, "for inference"),
         ({"measure": "no"}, TypeError, "measure must be"),

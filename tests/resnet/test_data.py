@@ -2,6 +2,7 @@ import hashlib
 import pickle
 import shutil
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 from urllib.error import URLError
 
@@ -13,15 +14,17 @@ from torchvision import tv_tensors
 from torchvision.datasets import CIFAR10, CIFAR100, ImageFolder
 from torchvision.transforms import v2
 
+from memopt import copy_
 from memopt.resnet import Options, setup
-from memopt.resnet.data.batches import Shard, TrainingBatches
+from memopt.resnet.data.batches import Shard
 from memopt.resnet.data.datasets import load_data
 from memopt.resnet.data.decoding import UnreadableImage
+from memopt.resnet.data.feed import Feed
 from memopt.resnet.data.images import read_image
 from memopt.resnet.data.listing import list_images
 from memopt.resnet.data.masks import read_class_list
-from memopt.resnet.data.transforms import Augment, Crop, Letterbox
-from memopt.resnet.preprocess import IMAGENET
+from memopt.resnet.data.transforms import Crop, Letterbox
+from memopt.resnet.recipes import IMAGENET
 
 ORANGE = Image.new("RGB", (4, 2), (255, 102, 0))
 
@@ -184,10 +187,11 @@ def test_ranks_get_equal_batches_that_cover_the_set(n, ranks, size):
 
 
 def test_training_batches_are_uint8_and_change_with_the_epoch(photos):
-    samples = load_data(Options(data=photos), None).train
+    options = Options(data=photos, n_threads=0)
+    feed = Feed(load_data(options, None), options, replace(IMAGENET, size=16), Shard(0, 1, 8), -100)
 
     def first(epoch):
-        return TrainingBatches(samples, Augment("imagenet", 16), Shard(0, 1, 8), 0, epoch)[0]
+        return next(iter(feed.training(epoch)))
 
     state = torch.get_rng_state()
     assert (first(1).pixels.dtype, first(1).pixels.shape) == (torch.uint8, (8, 3, 16, 16))
@@ -200,7 +204,7 @@ def test_training_batches_are_uint8_and_change_with_the_epoch(photos):
 def test_test_images_match_torchvisions_recipe(device, ten_crop):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8))
     pixels, _ = Crop("imagenet", IMAGENET, ten_crop)(image, 0)
-    ours = IMAGENET.normalise(pixels, out=torch.empty(pixels.shape, device=device))
+    ours = copy_(torch.empty(pixels.shape, device=device), pixels, **IMAGENET.affine())
     resized = v2.functional.pil_to_tensor(v2.Resize(256)(image)) / 255
     crops = v2.TenCrop(224)(resized) if ten_crop else [v2.CenterCrop(224)(resized)]
     normalise = v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])

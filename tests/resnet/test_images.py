@@ -16,7 +16,7 @@ from memopt.resnet.data.decoding import UnreadableImage, decode
 from memopt.resnet.data.images import read_image
 from memopt.resnet.data.mask_files import to_labels
 from memopt.resnet.data.transforms import Crop
-from memopt.resnet.preprocess import IMAGENET
+from memopt.resnet.recipes import IMAGENET
 
 GREY = np.arange(256).reshape(8, 32)
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8))

@@ -224,23 +224,6 @@ def test_the_segmentation_criterion_leaves_out_the_ignore_label():
     assert criterion(scores, torch.full((1, 1, 3), 255)) == 0
 
 
-def test_setup_needs_no_extras_and_the_commands_name_them(python):
-    script = """
-import sys
-sys.modules.update(dict.fromkeys(["torchvision", "rich", "sklearn", "safetensors", "PIL"]))
-from memopt.resnet import Options, setup
-print(setup(Options(dataset="cifar10"))[0].fc)
-from memopt.cli import main
-sys.exit(main(["train"]))
-"""
-    result = python("-c", script)
-    assert "out_features=10" in result.stdout
-    assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].endswith(
-        "needs torchvision and rich: pip install 'memopt[train]'"
-    )
-
-
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.a1_in1k"])
 def test_timm_weights_give_timms_outputs(name):

@@ -16,6 +16,7 @@ from lightning.fabric.utilities.data import AttributeDict
 from resnet import nets
 from torch import nn
 
+from memopt import MemoptWarning
 from memopt.resnet import Options, build, setup
 
 
@@ -155,7 +156,9 @@ def test_a_sound_file_of_another_kind_is_not_called_damaged(write, message):
     ("name", "value"),
     [("fc.bias", torch.nan), ("bn1.running_var", torch.inf), ("bn1.bias", 1e300)],
 )
-def test_weights_that_are_not_finite_are_refused(state, name, value):
+def test_weights_that_are_not_finite_are_named(cli, photos, state, name, value):
     torch.save(state | {name: torch.full_like(state[name], value, dtype=torch.double)}, "theirs.pt")
-    with pytest.raises(ValueError, match=f"NaN or infinity in {name}"):
-        loaded()
+    with pytest.warns(MemoptWarning, match=f"NaN or infinity in {name}"):
+        assert not loaded()[name].isfinite().any()
+    for words in (("classify", "theirs.pt", photos), ("train", "--retrain", "theirs.pt")):
+        assert f"NaN or infinity in {name}" in cli.error(*words)

@@ -14,10 +14,9 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from memopt.resnet.data.datasets import Samples
-from memopt.resnet.data.decoding import UnreadableImage
+from .datasets import Samples
+from .decoding import UnreadableImage
 
 Transform = Callable[[Image.Image, Any], tuple[Tensor, Tensor]]
 _PADDING = -1
@@ -46,89 +45,46 @@ class Shard:
         return np.concatenate([order, filler]).reshape(-1, self.n_ranks, size)[:, self.rank]
 
 
-class TrainingBatches(Dataset[Batch | None]):
-    """Another image, drawn at random, stands in for an unreadable one."""
+def training_batch(samples: Samples, transform: Transform, job: tuple[Any, Any]) -> Batch | None:
+    """The batch for a seed and a row of indices. A random image stands in for an unreadable one.
 
-    def __init__(
-        self, samples: Samples, transform: Transform, shard: Shard, seed: int, epoch: int
-    ) -> None:
-        self.samples = samples
-        self.transform = transform
-        self.key = (seed, epoch, shard.rank)
-        order = np.random.default_rng((seed, epoch)).permutation(len(samples))
-        self.rows = shard.deal(order, wrap=True)
+    None if no image at all is readable: a loader would put a traceback in an exception's message.
+    """
+    seed, row = job
+    unreadable: list[str] = []
+    pairs = []
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        for index in row:
+            tries = (_read(samples, each, unreadable) for each in _candidates(index, len(samples)))
+            if (sample := next(filter(None, tries), None)) is None:
+                return None
+            pairs.append(transform(*sample))
+    return _stack(pairs, unreadable)
 
-    def __len__(self) -> int:
-        return len(self.rows)
 
-    def __getitem__(self, row: int) -> Batch | None:
-        """None if no image at all is readable. An exception would not leave a worker whole."""
-        seed = np.random.SeedSequence((*self.key, row + 1)).generate_state(1)[0]
-        unreadable: list[str] = []
-        pairs = []
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(seed))
-            for index in self.rows[row]:
-                if (sample := self._first_readable(int(index), unreadable)) is None:
-                    return None
-                pairs.append(self.transform(*sample))
-        return _stack(pairs, unreadable)
+def validation_batch(
+    samples: Samples, transform: Transform, blank: tuple[Tensor, Tensor], row: np.ndarray
+) -> Batch:
+    """The batch for a row of indices. `blank`, with the ignore label, fills the gaps."""
+    unreadable: list[str] = []
+    found = (None if index == _PADDING else _read(samples, index, unreadable) for index in row)
+    return _stack([transform(*sample) if sample else blank for sample in found], unreadable)
 
-    def _first_readable(self, index: int, unreadable: list[str]) -> tuple[Image.Image, Any] | None:
-        for candidate in self._candidates(index):
-            try:
-                return self.samples[candidate]
-            except UnreadableImage as error:
-                unreadable.append(str(error))
+
+def _candidates(index: int, count: int) -> Iterator[int]:
+    yield index
+    yield from torch.randperm(count).numpy()
+
+
+def _read(samples: Samples, index: int, unreadable: list[str]) -> tuple[Image.Image, Any] | None:
+    try:
+        return samples[int(index)]
+    except UnreadableImage as error:
+        unreadable.append(str(error))
         return None
-
-    def _candidates(self, index: int) -> Iterator[int]:
-        yield index
-        yield from map(int, torch.randperm(len(self.samples)).numpy())
-
-
-class TestBatches(Dataset[Batch]):
-    """Each image counts once. A blank with the ignore label fills the gaps."""
-
-    def __init__(
-        self, samples: Samples, transform: Transform, shard: Shard, blank: tuple[Tensor, Tensor]
-    ) -> None:
-        self.samples = samples
-        self.transform = transform
-        self.blank = blank
-        self.rows = shard.deal(np.arange(len(samples)), wrap=False)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, row: int) -> Batch:
-        unreadable = []
-        pairs = []
-        for index in map(int, self.rows[row]):
-            try:
-                padding = index == _PADDING
-                pairs.append(self.blank if padding else self.transform(*self.samples[index]))
-            except UnreadableImage as error:
-                unreadable.append(str(error))
-                pairs.append(self.blank)
-        return _stack(pairs, unreadable)
 
 
 def _stack(pairs: list[tuple[Tensor, Tensor]], unreadable: list[str]) -> Batch:
     pixels, targets = zip(*pairs)
     return Batch(torch.stack(pixels).flatten(0, -4), torch.stack(targets), unreadable)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def prefetch(batches: Dataset[Any], workers: int, *, pin: bool) -> DataLoader[Any]:
-    return DataLoader(
-        batches,
-        batch_size=None,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        pin_memory=pin,
-        generator=torch.Generator(),  # or starting a pass would draw from the model's stream
-    )

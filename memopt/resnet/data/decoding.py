@@ -8,23 +8,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 250_000_000  # phones take 200 million
 MAX_SIDE = 100_000
 _ORDINARY_PIXELS = 25_000_000  # up to here an image is kept at its full size
 _BAND_PIXELS = 2_000_000
 _DETAIL = 4  # a training crop enlarges as little as 0.28 of a side to the network's input
-
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class UnreadableImage(Exception):
@@ -56,11 +46,14 @@ class Decoded:
             for part in parts:
                 image.paste(part, (0, top))
                 top += part.height
-        return image.transpose(_TURNS[self.orientation]) if self.orientation in _TURNS else image
+        image.info.clear()  # Pillow would write every other tag back, and fail on an odd one
+        image.getexif()[ExifTags.Base.Orientation] = self.orientation
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
 
 
 def decode(path: str | Path, input_size: int | None) -> Decoded:
-    """A very large image will shrink, as far as a network with `input_size` cannot tell."""
+    """The file's pixels. A very large image is set to shrink, as far as `input_size` allows."""
     with naming_failures(path), _pixel_limit(), Image.open(path) as stored:
         width, height = stored.size
         if max(width, height) > MAX_SIDE:
@@ -93,7 +86,7 @@ def naming_failures(path: str | Path) -> Iterator[None]:
 
 @contextmanager
 def _pixel_limit() -> Iterator[None]:
-    """Pillow refuses twice its setting, before it decodes, and also for images inside others."""
+    """Have Pillow refuse a larger image before it decodes. It allows twice its setting."""
     before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
     try:
         yield
@@ -102,7 +95,7 @@ def _pixel_limit() -> Iterator[None]:
 
 
 def _factor(width: int, height: int, input_size: int | None) -> int:
-    """A power of two, as JPEG's decoder offers."""
+    """How many times to shrink each side: a power of two, as JPEG's decoder offers."""
     if input_size is None or width * height <= _ORDINARY_PIXELS:
         return 1
     spare = min(width, height) // (_DETAIL * input_size)
@@ -110,8 +103,7 @@ def _factor(width: int, height: int, input_size: int | None) -> int:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Not `exif_transpose`: that writes every other tag back, and fails on any odd one."""
     with suppress(Exception):  # viewers show a photo with broken metadata as it is stored
-        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _TURNS:
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):
             return int(orientation)
     return 1

@@ -1,24 +1,21 @@
 """Joins a dataset to its transforms and its loader."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from memopt.resnet.data.batches import (
-    Batch,
-    Shard,
-    TestBatches,
-    TrainingBatches,
-    Transform,
-    prefetch,
-)
-from memopt.resnet.data.datasets import Data
-from memopt.resnet.data.transforms import Augment, Crop, Letterbox
-from memopt.resnet.options import Options
-from memopt.resnet.preprocess import Preprocess
+from ..options import Options
+from ..placement import pick_device
+from ..recipes import Preprocess
+from .batches import Batch, Shard, Transform, training_batch, validation_batch
+from .datasets import Data
+from .transforms import Augment, Crop, Letterbox
 
 _MOST_WORKERS = 8
 
@@ -30,33 +27,21 @@ def default_workers() -> int:
     return max(0, min(_MOST_WORKERS, share - 1))
 
 
-@dataclass(frozen=True)
-class Pass:
-    loader: DataLoader[Batch | None]
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __iter__(self) -> Iterator[Batch]:
-        for batch in self.loader:
-            if batch is None:
-                raise ValueError("None of the training images is readable.")
-            yield batch
+def prefetch(make: Callable[[Any], Any], jobs: Any, workers: int, *, pin: bool) -> DataLoader[Any]:
+    """`make(job)` for each of a sequence of jobs, done ahead by `workers` processes."""
+    own = torch.Generator()  # or starting a pass would draw from the model's random numbers
+    return DataLoader(
+        jobs, None, num_workers=workers, collate_fn=make, pin_memory=pin, generator=own
+    )
 
 
 class Feed:
     def __init__(
-        self,
-        data: Data,
-        options: Options,
-        preprocess: Preprocess,
-        shard: Shard,
-        *,
-        ignore_index: int,
-        pin: bool,
+        self, data: Data, options: Options, preprocess: Preprocess, shard: Shard, ignore_index: int
     ) -> None:
-        self.data, self.seed, self.pin = data, options.manual_seed, pin
+        self.data, self.shard, self.seed = data, shard, options.manual_seed
         self.size = size = preprocess.size
+        self.pin = pick_device(options).type == "cuda"
         automatic = 0 if options.dataset == "digits" else default_workers()
         self.workers = automatic if options.n_threads is None else options.n_threads
 
@@ -73,22 +58,25 @@ class Feed:
             self.n_crops = crop.n_crops
             shape, target = [self.n_crops, 3, size, size], torch.tensor(ignore_index)
         self.blank = torch.zeros(shape, dtype=torch.uint8), target
-        self.shard = shard
         self.test_shard = replace(shard, batch_size=max(1, shard.batch_size // self.n_crops))
 
     def first_shape(self) -> tuple[int, int, int, int]:
-        """Of the training batches, or of the test batches when there are none."""
+        """The shape of the training batches, or of the test batches when there are none."""
         if self.data.train is None:
             count = self.n_crops * self.test_shard.images_in_batch(len(self.data.val))
         else:
             count = self.shard.images_in_batch(len(self.data.train))
         return count, 3, self.size, self.size
 
-    def training(self, epoch: int) -> Pass:
+    def training(self, epoch: int) -> DataLoader[Batch | None]:
         assert self.data.train is not None
-        batches = TrainingBatches(self.data.train, self.augment, self.shard, self.seed, epoch)
-        return Pass(prefetch(batches, self.workers, pin=self.pin))
+        order = np.random.default_rng((self.seed, epoch)).permutation(len(self.data.train))
+        rows = self.shard.deal(order, wrap=True)
+        jobs = [((self.seed, epoch, self.shard.rank, n), row) for n, row in enumerate(rows, 1)]
+        make = partial(training_batch, self.data.train, self.augment)
+        return prefetch(make, jobs, self.workers, pin=self.pin)
 
-    def test(self) -> Pass:
-        batches = TestBatches(self.data.val, self.crop, self.test_shard, self.blank)
-        return Pass(prefetch(batches, self.workers, pin=self.pin))
+    def test(self) -> DataLoader[Batch | None]:
+        rows = self.test_shard.deal(np.arange(len(self.data.val)), wrap=False)
+        make = partial(validation_batch, self.data.val, self.crop, self.blank)
+        return prefetch(make, rows, self.workers, pin=self.pin)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from memopt.resnet.data.images import read_image
-from memopt.resnet.data.listing import is_litter, leads_to_parent, list_images, passed_over
+from ...errors import BadInput, MissingFile
+from .images import read_image
+from .listing import is_litter, leads_to_parent, list_images, passed_over
 
 
 def normal_name(name: str) -> str:
@@ -26,17 +27,17 @@ def _subfolders(root: Path) -> list[str]:
 def subfolder(root: Path, name: str) -> Path:
     if not root.is_dir():
         problem = "is not a folder" if root.exists() else "does not exist"
-        raise FileNotFoundError(f"The data folder {root} {problem}.")
+        raise MissingFile(f"The data folder {root} {problem}.")
     if not (root / name).is_dir():
         present = ", ".join(f"{folder}/" for folder in _subfolders(root)[:5]) or "no folders"
-        raise FileNotFoundError(f"{root} has no {name}/ folder; it holds {present}.")
+        raise MissingFile(f"{root} has no {name}/ folder; it holds {present}.")
     return root / name
 
 
 def class_names(split: Path) -> list[str]:
     names = sorted({normal_name(name) for name in _subfolders(split)})
     if not names:
-        raise ValueError(f"{split} has no class folders: put each class's images in a folder.")
+        raise BadInput(f"{split} has no class folders: put each class's images in a folder.")
     return names
 
 
@@ -49,7 +50,7 @@ class ClassFolders:
         present = class_names(split)
         for name in present:
             if name not in labels:
-                raise ValueError(f"{split / name} is a class that the training set does not have.")
+                raise BadInput(f"{split / name} is a class that the training set does not have.")
         listing = list_images(split)
         depth = len(split.parts)
         loose = [path for path in listing.images if len(path.parts) == depth + 1]
@@ -61,7 +62,7 @@ class ClassFolders:
         )
         self.samples = [(str(path), labels[normal_name(path.parts[depth])]) for path in paths]
         if not self.samples:
-            raise ValueError(listing.explain(f"The class folders in {split} hold no images"))
+            raise BadInput(listing.explain(f"The class folders in {split} hold no images"))
         self.notices = listing.notices
         filled = {label for _, label in self.samples}
         if empty := [name for name in present if labels[name] not in filled]:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from memopt.resnet.data.decoding import Decoded, decode, naming_failures
+from .decoding import Decoded, decode, naming_failures
 
 _WHITE_OF_12_BITS = 4095
 _WHITE_OF_16_BITS = 65535

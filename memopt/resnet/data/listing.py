@@ -44,6 +44,10 @@ def passed_over(paths: Sequence[Path], noun: str, reason: str) -> list[str]:
     return [f"passed over 1 {noun} {reason}: {path}" for path in paths]
 
 
+def describe_skipped(count: int) -> str:
+    return f"{count} unreadable image{'' if count == 1 else 's'} skipped"
+
+
 def list_images(root: Path, *, repeats: bool = False) -> Listing:
     """Follows links, but never to a parent. Unless `repeats`, it reads each folder only once."""
     images: list[Path] = []

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from memopt.resnet.data.decoding import Decoded
+from ...errors import BadInput
+from .decoding import Decoded
 
 # The last two have lossless modes, but a file does not say that it was written in one.
 _LOSSY_FORMATS = ("JPEG", "MPO", "JPEG2000", "AVIF")
@@ -17,7 +18,7 @@ _LOSSY_TIFF = ("jpeg", "tiff_jpeg", "webp")
 def to_labels(decoded: Decoded, path: Path) -> np.ndarray:
     """The palette indices, or the grey levels."""
     if _is_lossy(decoded.stored, path):
-        raise ValueError(
+        raise BadInput(
             f"{path} is in a lossy format ({decoded.stored.format}), which alters labels: "
             "export the masks again, as PNG."
         )
@@ -26,10 +27,10 @@ def to_labels(decoded: Decoded, path: Path) -> np.ndarray:
         values = np.asarray(band)
         if values.ndim == 3:
             if values.shape[2] >= 3 and (values[..., :3] != values[..., :1]).any():
-                raise ValueError(f"{path} is in colour: save masks as palette or greyscale images.")
+                raise BadInput(f"{path} is in colour: save masks as palette or greyscale images.")
             values = values[..., 0]
         if band.mode == "F" and not ((values == values.round()) & (abs(values) < 2**31)).all():
-            raise ValueError(f"{path} has values that are not labels: use 0, 1, 2 and so on.")
+            raise BadInput(f"{path} has values that are not labels: use 0, 1, 2 and so on.")
         labels = Image.fromarray(values.astype(np.uint8 if values.itemsize == 1 else np.int32))
         width, height = (math.ceil(side / factor) for side in band.size)
         return labels.resize((width, height), Image.Resampling.NEAREST)

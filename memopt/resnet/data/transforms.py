@@ -10,11 +10,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
-from memopt.resnet.preprocess import Preprocess, default_preprocess
+from ..recipes import RECIPES, Preprocess
 
-# How far a small image is shifted, in its own pixels.
-_SHIFT = {"cifar10": 4, "cifar100": 4, "digits": 1}
-_SIDE = {dataset: default_preprocess(dataset, "cifar").size for dataset in _SHIFT}
 _STRIP = 16  # times as long as wide
 
 
@@ -57,8 +54,8 @@ class Augment:
     """A random view of a labelled image, for training."""
 
     def __init__(self, dataset: str, size: int) -> None:
-        if dataset in _SHIFT:
-            steps = [v2.RandomCrop(_SIDE[dataset], _SHIFT[dataset]), v2.Resize(size)]
+        if (recipe := RECIPES[dataset]).shift:
+            steps = [v2.RandomCrop(recipe.preprocess.size, recipe.shift), v2.Resize(size)]
             steps += [v2.PILToTensor()]
         else:
             steps = [v2.RandomResizedCrop(size), v2.ColorJitter(0.4, 0.4, 0.4)]
@@ -90,8 +87,8 @@ class Crop:
             return centre_crop(image, self.preprocess)[None], torch.tensor(label)
         size = self.preprocess.size
         pixels = F.pil_to_tensor(_zoom(image, self.preprocess))
-        if self.dataset in _SHIFT:
-            pixels = F.pad(pixels, [size * _SHIFT[self.dataset] // _SIDE[self.dataset]])
+        if (recipe := RECIPES[self.dataset]).shift:
+            pixels = F.pad(pixels, [size * recipe.shift // recipe.preprocess.size])
         return torch.stack(F.ten_crop(pixels, [size])[: self.n_crops]), torch.tensor(label)
 
 

@@ -1,11 +1,18 @@
 """Running scores, kept on the device so that a step need not wait for them."""
 
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from memopt.resnet.training.world import World
+_FIGURES = {
+    "loss": "loss {:.3f}",
+    "top1": "top-1 {:.2f}%",
+    "top5": "top-5 {:.2f}%",
+    "mean_iou": "mean IoU {:.2f}%",
+    "images_per_second": "{:.0f} img/s",
+}
 
 
 class Tally:
@@ -14,6 +21,7 @@ class Tally:
     def __init__(self, ignore_index: int, device: torch.device) -> None:
         self.ignore_index = ignore_index
         self.sums = torch.zeros(4, dtype=torch.float64, device=device)  # count, loss, top 1, top 5
+        self.counters = [self.sums]  # what several processes add up
 
     @torch.no_grad()
     def add(self, scores: Tensor, targets: Tensor, mean_loss: Tensor) -> None:
@@ -24,11 +32,8 @@ class Tally:
         loss = torch.where(count > 0, mean_loss.double() * count, 0)
         self.sums += torch.stack([count, loss, hits[:, 0].sum(), hits.sum()])
 
-    def merge(self, world: World) -> None:
-        world.add_up(self.sums)
-
     def read(self) -> dict[str, float]:
-        """Accuracies are percentages. Empty while nothing has been counted."""
+        """The loss, and accuracies as percentages; nothing while nothing has been counted."""
         count, loss, top1, top5 = self.sums.tolist()
         if not count:
             return {}
@@ -42,6 +47,7 @@ class PixelTally(Tally):
         super().__init__(ignore_index, device)
         self.n_classes = n_classes
         self.areas = torch.zeros(3, n_classes, dtype=torch.int64, device=device)
+        self.counters.append(self.areas)
 
     @torch.no_grad()
     def add(self, scores: Tensor, targets: Tensor, mean_loss: Tensor) -> None:
@@ -51,10 +57,6 @@ class PixelTally(Tally):
         for area, labels in zip(self.areas, (actual[guessed == actual], guessed, actual)):
             area += labels.bincount(minlength=self.n_classes)[: self.n_classes]
 
-    def merge(self, world: World) -> None:
-        super().merge(world)
-        world.add_up(self.areas)
-
     def read(self) -> dict[str, float]:
         if not (scores := super().read()):
             return {}
@@ -62,9 +64,11 @@ class PixelTally(Tally):
         return scores | {"mean_iou": 100 * (both / (guessed + actual - both)).nanmean().item()}
 
 
-def reset_peak_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+def describe(figures: dict[str, Any], gap: str = "  ") -> str:
+    parts = [form.format(figures[name]) for name, form in _FIGURES.items() if name in figures]
+    if figures.get("peak_memory_bytes") is not None:
+        parts.append(f"peak {figures['peak_memory_bytes'] / 2**20:.0f} MiB")
+    return gap.join(parts)
 
 
 def peak_memory(device: torch.device) -> int | None:

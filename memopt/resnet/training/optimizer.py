@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from memopt.resnet.checkpoint import Checkpoint
-from memopt.resnet.files import read_tensors
-from memopt.resnet.options import Options
+from ...errors import BadInput
+from ..checkpoint import Checkpoint
+from ..files import read_tensors
+from ..options import Options
 
 
 def make_optimizer(
@@ -16,9 +17,7 @@ def make_optimizer(
 ) -> torch.optim.SGD:
     """Only the momentum buffers are continued. The settings are always those of the options."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise ValueError(
-            "The network has no parameter that requires a gradient: nothing can train."
-        )
+        raise BadInput("The network has no parameter that requires a gradient: nothing can train.")
     optimizer = torch.optim.SGD(
         model.parameters(),
         options.lr,
@@ -47,9 +46,9 @@ def _load_momentum(optimizer: torch.optim.SGD, saved: Any, source: str) -> None:
         order = [index for group in saved["param_groups"] for index in group["params"]]
         buffers = {index: state["momentum_buffer"] for index, state in saved["state"].items()}
     except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{source} does not hold the state of an SGD optimizer.") from error
+        raise BadInput(f"{source} does not hold the state of an SGD optimizer.") from error
     if len(order) != len(parameters):
-        raise ValueError(
+        raise BadInput(
             f"{source} has the state of {len(order)} parameters, "
             f"and the network has {len(parameters)}."
         )
@@ -57,7 +56,7 @@ def _load_momentum(optimizer: torch.optim.SGD, saved: Any, source: str) -> None:
         if (buffer := buffers.get(index)) is None:
             continue
         if buffer.shape != parameter.shape:
-            raise ValueError(
+            raise BadInput(
                 f"{source} has momentum of shape {tuple(buffer.shape)} for a parameter of shape "
                 f"{tuple(parameter.shape)}."
             )

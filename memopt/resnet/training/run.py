@@ -8,23 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-import memopt
-from memopt.resnet.checkpoint import BEST, Checkpoint, Weights
-from memopt.resnet.display import count_skipped, describe, notice
-from memopt.resnet.machine import pick_device
-from memopt.resnet.network import not_finite
-from memopt.resnet.options import Options, is_factory, to_record
-from memopt.resnet.prepare import optimize, saves_memory
-from memopt.resnet.training import random_state
-from memopt.resnet.training.assembly import make_trainer
-from memopt.resnet.training.optimizer import make_optimizer
-from memopt.resnet.training.run_folder import LOG_VERSION, RunFolder, claim
-from memopt.resnet.training.schedule import EPOCHS, Schedule
-from memopt.resnet.training.trainer import Trainer
-from memopt.resnet.training.world import join
-from memopt.terminal import printable
+from ...api import status
+from ...compat.tensors import map_tensors
+from ...errors import BadInput
+from ...terminal import notice, printable
+from ..api import optimize, saves_memory
+from ..checkpoint import BEST, Checkpoint, Weights
+from ..data.listing import describe_skipped
+from ..loading import not_finite
+from ..options import Options, is_factory, to_record
+from ..placement import pick_device
+from ..recipes import RECIPES, Schedule
+from ..user_code import blaming
+from . import random_state
+from .metrics import describe
+from .optimizer import make_optimizer
+from .run_folder import LOG_VERSION, claim, save_epoch
+from .trainer import Trainer
+from .world import join
 
 DEFAULT_SAVE = "checkpoints"
 
@@ -32,7 +34,7 @@ DEFAULT_SAVE = "checkpoints"
 def run(options: Options, start: Weights | None) -> None:
     with join(pick_device(options)) as world:
         random_state.seed_all(options.manual_seed)
-        trainer = make_trainer(options, start, world)
+        trainer = Trainer(options, start, world)
         if options.test_only:
             _test(trainer, options)
             return
@@ -45,7 +47,7 @@ def run(options: Options, start: Weights | None) -> None:
 
 def _name_passed_over(trainer: Trainer) -> None:
     if trainer.world.leads:
-        for message in trainer.feed.data.notices:
+        for message in trainer.data.notices:
             notice(message)
 
 
@@ -53,12 +55,9 @@ def _plan(trainer: Trainer, options: Options) -> None:
     if saves_memory(options):
         example = trainer.placement.empty_images(trainer.feed.first_shape()).zero_()
         trainer.model.train(not options.test_only)
-        with trainer.placement.autocast(), torch.set_grad_enabled(not options.test_only):
+        blame = blaming(trainer.architecture.net_type, example.shape)
+        with blame, trainer.placement.autocast(), torch.set_grad_enabled(not options.test_only):
             optimize(trainer.model, options, example)
-
-
-def _count_skipped(trainer: Trainer) -> int:
-    return len(set().union(*trainer.world.gather(trainer.skipped.take())))
 
 
 def _test(trainer: Trainer, options: Options) -> None:
@@ -66,10 +65,10 @@ def _test(trainer: Trainer, options: Options) -> None:
     _plan(trainer, options)
     scores = trainer.test()
     if not math.isfinite(scores["loss"]):
-        raise ValueError(f"The validation loss is {scores['loss']}, so the scores mean nothing.")
-    skipped = _count_skipped(trainer)
+        raise BadInput(f"The validation loss is {scores['loss']}, so the scores mean nothing.")
+    skipped = trainer.count_skipped()
     if trainer.world.leads:
-        print(f"Test  {describe(scores)}" + (f" | {count_skipped(skipped)}" if skipped else ""))
+        print(f"Test  {describe(scores)}" + (f" | {describe_skipped(skipped)}" if skipped else ""))
 
 
 class Training:
@@ -78,18 +77,18 @@ class Training:
     def __init__(self, trainer: Trainer, options: Options, resumed: Checkpoint | None) -> None:
         self.trainer, self.options, self.resumed = trainer, options, resumed
         self.world, self.device = trainer.world, trainer.placement.device
-        self.last_epoch = options.n_epochs or EPOCHS[options.dataset]
+        self.last_epoch = options.n_epochs or RECIPES[options.dataset].epochs
         self.metric = "mean_iou" if trainer.architecture.dense else "top1"
         self.infinite_by_design = not_finite(trainer.model)
         self.optimizer = make_optimizer(trainer.model, options, resumed)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=options.precision == "half")
         if resumed is None:
             self.first_epoch = options.epoch_number
-            self.schedule = Schedule.for_dataset(options.dataset, options.lr)
+            self.schedule = replace(RECIPES[options.dataset].schedule, lr=options.lr)
             self.history: list[dict[str, Any]] = []
             self.best_score = -math.inf
             if self.first_epoch > self.last_epoch:
-                raise ValueError(
+                raise BadInput(
                     f"--epoch-number {self.first_epoch} is past the last epoch, {self.last_epoch}."
                 )
         else:
@@ -100,7 +99,7 @@ class Training:
             if resumed.scaler:
                 self.scaler.load_state_dict(resumed.scaler)
 
-    def finish(self, folder: RunFolder | None) -> None:
+    def finish(self, folder: Path | None) -> None:
         """Train the remaining epochs. Only the leading process has a `folder`."""
         if self.first_epoch > self.last_epoch:
             if folder is not None:
@@ -116,14 +115,14 @@ class Training:
             summary = self._epoch(epoch, replica)
             random_states = self.world.gather(random_state.capture(self.device))
             if folder is not None:
-                folder.save(self._checkpoint(epoch, random_states), best=self.history[-1]["best"])
+                save_epoch(folder, self._checkpoint(epoch, random_states))
                 print(summary, flush=True)
         if folder is not None:
-            where = f": {folder.path / BEST}" if (folder.path / BEST).exists() else ""
+            where = f": {folder / BEST}" if (folder / BEST).exists() else ""
             print(f"Best {describe({self.metric: self.best_score})}{printable(where)}")
 
     def _headline(self) -> str:
-        net, data = self.trainer.architecture, self.trainer.feed.data
+        net, data = self.trainer.architecture, self.trainer.data
         name = net.net_type if is_factory(net.net_type) else f"{net.net_type}-{net.depth}"
         where = str(self.device) if self.world.size == 1 else f"{self.world.size} processes"
         return (
@@ -145,51 +144,44 @@ class Training:
         self._check_finite(epoch, tested["loss"])
         if best := self._is_best(tested):
             self.best_score = tested[self.metric]
-        skipped = _count_skipped(self.trainer)
+        skipped = self.trainer.count_skipped()
 
         entry: dict[str, Any] = {"format_version": LOG_VERSION, "epoch": epoch, "lr": rate}
         entry |= {f"train_{name}": trained.get(name) for name in ("loss", "top1", "top5")}
         entry |= {f"val_{name}": value for name, value in tested.items()}
         entry |= {name: trained[name] for name in ("images_per_second", "peak_memory_bytes")}
         entry |= {"seconds": time.perf_counter() - began, "skipped_images": skipped, "best": best}
-        self.history.append({name: _json_value(value) for name, value in entry.items()})
         if saves_memory(self.options):
-            self._log_plan_use()
+            calls = status(self.trainer.model)
+            entry |= {"planned_calls": calls.planned_calls, "eager_calls": dict(calls.eager_calls)}
+        self.history.append({name: _json_value(value) for name, value in entry.items()})
         summary = f"Epoch {epoch}/{self.last_epoch}  {describe(trained)} | val {describe(tested)}"
-        return f"{summary} | {count_skipped(skipped)}" if skipped else summary
+        return f"{summary} | {describe_skipped(skipped)}" if skipped else summary
 
     def _check_finite(self, epoch: int, val_loss: float) -> None:
-        """Called after the test, when every process has the same buffers and so one verdict."""
+        """Stop a diverged run. After the test all processes have equal buffers, and so agree."""
         broken = not_finite(self.trainer.model, self.infinite_by_design)
         if broken or not math.isfinite(val_loss):
             culprit = broken[0] if broken else "the validation loss"
             remedy = ", or use --precision bf16" if self.options.precision == "half" else ""
-            raise ValueError(
+            raise BadInput(
                 f"Training diverged in epoch {epoch}, which is not saved: {culprit} is not finite. "
                 f"Lower --lr{remedy}."
             )
 
     def _is_best(self, tested: dict[str, float]) -> bool:
-        """Of equal scores the lower loss wins. A best epoch logged without a loss always loses."""
+        """Whether the epoch beats the best by score, or else by loss. A best with none loses."""
         loss = next((entry["val_loss"] for entry in reversed(self.history) if entry["best"]), None)
         return loss is None or (tested[self.metric], -tested["loss"]) > (self.best_score, -loss)
 
-    def _log_plan_use(self) -> None:
-        status = memopt.status(self.trainer.model)
-        self.history[-1]["planned_calls"] = status.planned_calls
-        self.history[-1]["eager_calls"] = dict(status.eager_calls)
-
     def _checkpoint(self, epoch: int, random_states: list[dict[str, Any]]) -> Checkpoint:
-        weights = {
-            name: value.cpu().contiguous() if isinstance(value, Tensor) else value
-            for name, value in self.trainer.model.state_dict().items()
-        }
+        weights = dict(self.trainer.model.state_dict())
         return Checkpoint(
             epoch=epoch,
-            state_dict=weights,
+            state_dict=map_tensors(lambda weight: weight.cpu().contiguous(), weights),
             architecture=self.trainer.architecture,
             preprocess=self.trainer.preprocess,
-            classes=self.trainer.feed.data.classes,
+            classes=self.trainer.data.classes,
             optimizer=self.optimizer.state_dict(),
             scaler=self.scaler.state_dict(),
             schedule=asdict(self.schedule),
@@ -201,5 +193,5 @@ class Training:
 
 
 def _json_value(value: object) -> object:
-    """JSON has no NaN or infinity."""
+    """The value, or None for NaN and infinity, which JSON lacks."""
     return None if isinstance(value, float) and not math.isfinite(value) else value

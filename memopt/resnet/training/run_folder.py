@@ -2,54 +2,45 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from memopt.atomic import atomic_replace
-from memopt.resnet.checkpoint import (
-    BEST,
-    LATEST,
-    Checkpoint,
-    Weights,
-    checkpoints_in,
-    epoch_file,
-    read_checkpoint,
-)
-from memopt.resnet.display import notice
+from ...atomic import atomic_replace
+from ...errors import BadInput
+from ...terminal import notice
+from ..checkpoint import BEST, LATEST, Checkpoint, Weights, checkpoints_in, read_checkpoint
 
 LOG = "log.jsonl"
 LOG_VERSION = 1
 
 
-@dataclass(frozen=True)
-class RunFolder:
-    path: Path
+def save_epoch(folder: Path, checkpoint: Checkpoint) -> None:
+    """Write an epoch's files. `latest.pt` goes last, so a kill before it repeats the epoch."""
+    content, best = checkpoint.to_bytes(), [BEST] if checkpoint.history[-1]["best"] else []
+    for name in (f"model_{checkpoint.epoch}.pt", *best, LATEST):
+        _write(folder / name, content)
+    with (folder / LOG).open("ab") as log:
+        log.write(_lines(checkpoint.history[-1:]))
 
-    def save(self, checkpoint: Checkpoint, *, best: bool) -> None:
-        """`latest.pt` goes last: a kill before it repeats the epoch, and so the other writes."""
-        content = checkpoint.to_bytes()
-        for name in (epoch_file(checkpoint.epoch), *([BEST] if best else []), LATEST):
-            self._write(name, content)
-        with (self.path / LOG).open("ab") as log:
-            log.write(_lines(checkpoint.history[-1:]))
 
-    def _write(self, name: str, content: bytes) -> None:
-        # Not through a link: a `latest.pt` that leads to an earlier epoch would overwrite it.
-        with atomic_replace(self.path / name) as file:
-            file.write(content)
+def _write(path: Path, content: bytes) -> None:
+    # Not through a link: a `latest.pt` that leads to an earlier epoch would overwrite it.
+    with atomic_replace(path) as file:
+        file.write(content)
 
-    def catch_up(self, origin: Path, checkpoint: Checkpoint) -> None:
-        """Make the log and the best model agree with the checkpoint, after a kill or a move."""
-        self._write(LOG, _lines(checkpoint.history))
-        if checkpoint.history[-1]["best"]:
-            self._write(BEST, origin.read_bytes())
-        elif not (self.path / BEST).exists():
-            epoch = max(entry["epoch"] for entry in checkpoint.history if entry["best"])
-            for candidate in (origin.with_name(BEST), origin.with_name(epoch_file(epoch))):
-                if _holds_ancestor(candidate, checkpoint):
-                    self._write(BEST, candidate.read_bytes())
+
+def _catch_up(folder: Path, origin: Path, checkpoint: Checkpoint) -> None:
+    """Make the log and the best model agree with the checkpoint, after a kill or a move."""
+    _write(folder / LOG, _lines(checkpoint.history))
+    if checkpoint.history[-1]["best"]:
+        _write(folder / BEST, origin.read_bytes())
+    elif not (folder / BEST).exists():
+        epoch = max(entry["epoch"] for entry in checkpoint.history if entry["best"])
+        for candidate in (origin.with_name(BEST), origin.with_name(f"model_{epoch}.pt")):
+            with suppress(FileNotFoundError, PermissionError, BadInput):
+                if _descends(checkpoint, read_checkpoint(candidate)):
+                    _write(folder / BEST, candidate.read_bytes())
                     break
 
 
@@ -58,22 +49,15 @@ def _lines(history: list[dict[str, Any]]) -> bytes:
 
 
 def _descends(checkpoint: Checkpoint, ancestor: Checkpoint) -> bool:
-    """Histories hold timings, so no two runs share one, even with equal seeds."""
+    """Whether one continues the other. Histories hold timings, so no two runs share one."""
     return checkpoint.history[: len(ancestor.history)] == ancestor.history
 
 
-def _holds_ancestor(path: Path, checkpoint: Checkpoint) -> bool:
-    try:
-        return _descends(checkpoint, read_checkpoint(path))
-    except (OSError, ValueError):
-        return False
-
-
 @contextmanager
-def claim(path: Path, resumed: Weights | None) -> Iterator[RunFolder]:
+def claim(path: Path, resumed: Weights | None) -> Iterator[Path]:
     """Lock the folder, provided that it is free or holds the past of the `resumed` run."""
     if path.exists() and not path.is_dir():
-        raise ValueError(f"Cannot save to {path}: it is not a folder.")
+        raise BadInput(f"Cannot save to {path}: it is not a folder.")
     path.mkdir(parents=True, exist_ok=True)
     with (path / ".lock").open("a") as lock:
         _lock(lock, path)
@@ -82,20 +66,19 @@ def claim(path: Path, resumed: Weights | None) -> Iterator[RunFolder]:
         for pattern in (".*.pt.*.partial", f".{LOG}.*.partial"):  # left by a kill
             for partial in path.glob(pattern):
                 partial.unlink()
-        folder = RunFolder(path)
         if resumed is not None and checkpoint is not None:
-            folder.catch_up(resumed.path, checkpoint)
-        yield folder
+            _catch_up(path, resumed.path, checkpoint)
+        yield path
 
 
 def _lock(file: TextIO, folder: Path) -> None:
-    """Not flock: forked loaders would inherit that, and hold it for seconds after a kill."""
+    """Lock with lockf. Forked loaders would inherit flock, and hold it for a while after a kill."""
     try:
         import fcntl
 
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        raise ValueError(f"Another run is saving to {folder}: choose another --save.") from None
+        raise BadInput(f"Another run is saving to {folder}: choose another --save.") from None
     except (ImportError, OSError):  # Windows, and some network file systems
         notice(f"{folder} cannot be locked: start no other run there")
 
@@ -105,7 +88,7 @@ def _check_free(path: Path, resumed: Checkpoint | None) -> None:
     if not files and not (path / LOG).exists():
         return
     if resumed is None:
-        raise ValueError(
+        raise BadInput(
             f"{path} already holds a run: continue it with --resume {path}, "
             "or choose another --save."
         )
@@ -114,14 +97,14 @@ def _check_free(path: Path, resumed: Checkpoint | None) -> None:
     for file in files:
         try:
             newest = read_checkpoint(file)
-        except ValueError:
+        except BadInput:
             continue  # a damaged file is no loss
         if _descends(resumed, newest):
             return
         if _descends(newest, resumed):
-            raise ValueError(
+            raise BadInput(
                 f"{path} already reaches epoch {newest.epoch}: to go on from epoch "
                 f"{resumed.epoch} without overwriting it, choose another --save."
             )
         break
-    raise ValueError(f"{path} holds another run: choose another --save.")
+    raise BadInput(f"{path} holds another run: choose another --save.")

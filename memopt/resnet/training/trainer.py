@@ -1,33 +1,68 @@
-"""One pass over the training set, and one over the validation set."""
+"""A network and its data, fitted to each other, and one pass over either split."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from memopt.resnet.architecture import Architecture
-from memopt.resnet.data.batches import Batch
-from memopt.resnet.data.feed import Feed
-from memopt.resnet.display import Skipped, progress_bar
-from memopt.resnet.factory import blaming
-from memopt.resnet.machine import Placement
-from memopt.resnet.preprocess import Preprocess
-from memopt.resnet.training.metrics import PixelTally, Tally, peak_memory, reset_peak_memory
-from memopt.resnet.training.world import World
+from ...devices import copy_
+from ...errors import BadInput
+from ...terminal import notice, progress
+from ..checkpoint import Weights
+from ..criterion import make_criterion
+from ..data.batches import Batch, Shard
+from ..data.datasets import load_data
+from ..data.feed import Feed
+from ..loading import choose_architecture, load_network
+from ..options import Options
+from ..placement import place, set_cudnn_mode
+from ..recipes import RECIPES, Preprocess
+from ..user_code import blaming
+from .metrics import PixelTally, Tally, describe, peak_memory
+from .world import World
 
 
-@dataclass(frozen=True)
 class Trainer:
-    model: nn.Module
-    architecture: Architecture
-    criterion: nn.CrossEntropyLoss
-    preprocess: Preprocess
-    placement: Placement
-    feed: Feed
-    world: World
-    skipped: Skipped = field(default_factory=Skipped)
+    def __init__(self, options: Options, start: Weights | None, world: World) -> None:
+        if options.batch_size % world.size:
+            raise BadInput(
+                f"A batch of {options.batch_size} cannot be split evenly among "
+                f"{world.size} processes."
+            )
+        keeps_classifier = options.resume is not None or not options.reset_classifier
+        known = (
+            start.checkpoint.classes if start and start.checkpoint and keeps_classifier else None
+        )
+        self.preprocess = _choose_preprocess(options, start)
+        self.data = load_data(options, known, self.preprocess.size)
+        n_classes = len(self.data.classes)
+        if start is not None and known is not None and known != self.data.classes:
+            odd = sorted(set(known) ^ set(self.data.classes))
+            detail = f"only one has {odd[0]!r}" if odd else "the order differs"
+            raise BadInput(
+                f"The data's classes are not those of {start.path} ({detail}): "
+                "fine-tune with --retrain and --reset-classifier."
+            )
+        if options.n_classes is not None and options.n_classes < n_classes:
+            raise BadInput(
+                f"--n-classes is {options.n_classes}, but the data has {n_classes} classes."
+            )
+        if known is None and options.n_classes is None:
+            options = replace(options, n_classes=n_classes)
+
+        self.model, self.architecture = load_network(options, start)
+        set_cudnn_mode(options.cudnn)
+        self.world, self.placement = world, place(self.model, options)
+        self.criterion = make_criterion(self.architecture.dense, options.ignore_label)
+        shard = Shard(world.rank, world.size, options.batch_size // world.size)
+        self.feed = Feed(self.data, options, self.preprocess, shard, self.criterion.ignore_index)
+        self._named: set[str] = set()  # every unreadable image so far
+        self._skipped: set[str] = set()  # those since `count_skipped`
 
     def train(
         self,
@@ -39,7 +74,6 @@ class Trainer:
         """`replica` is the model, inside DDP if there are several processes."""
         device = self.placement.device
         tally = Tally(self.criterion.ignore_index, device)
-        batches = self.feed.training(epoch)
         images, began = 0, time.perf_counter()
 
         def figures() -> dict[str, Any]:
@@ -49,18 +83,15 @@ class Trainer:
             }
 
         replica.train()
-        reset_peak_memory(device)
-        with progress_bar(
-            f"Epoch {epoch}", len(batches), figures, show=self.world.leads
-        ) as advance:
-            for batch in batches:
-                scaler.scale(self._loss(replica, batch, tally)).backward()
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
-                images += len(batch.targets) * self.world.size
-                advance()
-        tally.merge(self.world)
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        for batch in self._each(f"Epoch {epoch}", self.feed.training(epoch), figures):
+            scaler.scale(self._loss(replica, batch, tally)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            images += len(batch.targets) * self.world.size
+        self.world.add_up(tally.counters)
         return figures()
 
     @torch.no_grad()
@@ -70,22 +101,40 @@ class Trainer:
             tally: Tally = PixelTally(ignore, device, self.architecture.n_classes)
         else:
             tally = Tally(ignore, device)
-        batches = self.feed.test()
         self.world.share_buffers(self.model)
         self.model.eval()
-        with progress_bar("Test", len(batches), tally.read, show=self.world.leads) as advance:
-            for batch in batches:
-                self._loss(self.model, batch, tally)
-                advance()
-        tally.merge(self.world)
+        for batch in self._each("Test", self.feed.test(), tally.read):
+            self._loss(self.model, batch, tally)
+        self.world.add_up(tally.counters)
         if not (scores := tally.read()):
-            raise ValueError("None of the validation images is readable and labelled.")
+            raise BadInput("None of the validation images is readable and labelled.")
         return scores
 
+    def count_skipped(self) -> int:
+        """How many unreadable images the processes have met since the last call."""
+        skipped, self._skipped = self._skipped, set()
+        return len(set().union(*self.world.gather(skipped)))
+
+    def _each(
+        self, title: str, batches: DataLoader[Batch | None], figures: Callable[[], dict[str, Any]]
+    ) -> Iterator[Batch]:
+        """The batches, under a progress bar. Each unreadable image is named once."""
+        bar = progress(title, len(batches)) if self.world.leads else nullcontext(lambda *_: None)
+        with bar as advance:
+            for done, batch in enumerate(batches, 1):
+                if batch is None:
+                    raise BadInput("None of the training images is readable.")
+                for reason in batch.unreadable:
+                    if reason not in self._named:
+                        notice(f"skipped {reason}")
+                    self._named.add(reason)
+                self._skipped.update(batch.unreadable)
+                yield batch
+                advance(done, lambda: describe(figures(), " "))
+
     def _loss(self, model: nn.Module, batch: Batch, tally: Tally) -> Tensor:
-        self.skipped.add(batch.unreadable)
         images = self.placement.empty_images(batch.pixels.shape)
-        self.preprocess.normalise(batch.pixels, out=images)
+        copy_(images, batch.pixels, non_blocking=True, **self.preprocess.affine())
         targets = batch.targets.to(self.placement.device, non_blocking=True)
         with blaming(self.architecture.net_type, images.shape), self.placement.autocast():
             scores = model(images)
@@ -98,8 +147,8 @@ class Trainer:
         return loss
 
     def _check(self, scores: object, n_images: int, targets: Tensor) -> None:
-        """A factory's network may return anything."""
-        n_classes = len(self.feed.data.classes)
+        """Refuse anything but scores for every class, since a user's network may return it."""
+        n_classes = len(self.data.classes)
         expected = (n_images, n_classes, *targets.shape[1:])
         if not isinstance(scores, Tensor):
             found = f"a {type(scores).__name__}"
@@ -111,7 +160,17 @@ class Trainer:
             return
         else:
             found = f"shape {tuple(scores.shape)}"
-        raise ValueError(
+        raise BadInput(
             f"For {n_classes} classes the network must return scores of shape {expected}, "
             f"not {found}. If it ends in a linear layer, try --reset-classifier."
         )
+
+
+def _choose_preprocess(options: Options, start: Weights | None) -> Preprocess:
+    preprocess = RECIPES[options.dataset].preprocess_for(choose_architecture(options, start).family)
+    if start is not None and (saved := start.checkpoint) is not None:
+        if saved.options.get("dataset") == options.dataset:
+            preprocess = saved.preprocess
+        else:
+            preprocess = replace(preprocess, mean=saved.preprocess.mean, std=saved.preprocess.std)
+    return replace(preprocess, size=options.image_size or preprocess.size)

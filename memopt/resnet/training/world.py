@@ -31,9 +31,10 @@ class World:
     def wrap(self, model: nn.Module) -> nn.Module:
         return model if self.size == 1 else DistributedDataParallel(model)
 
-    def add_up(self, tensor: Tensor) -> None:
+    def add_up(self, tensors: list[Tensor]) -> None:
         if self.size > 1:
-            dist.all_reduce(tensor)
+            for tensor in tensors:
+                dist.all_reduce(tensor)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
@@ -42,7 +43,7 @@ class World:
         return values
 
     def share_buffers(self, model: nn.Module) -> None:
-        """Every process then tests the batch-norm statistics that the leader saves."""
+        """Give every process the leader's batch-norm statistics, which are the ones saved."""
         if self.size > 1:
             for buffer in model.buffers():
                 dist.broadcast(buffer, src=0)

@@ -1,5 +1,5 @@
 import argparse
-import math
+import dataclasses
 import os
 
 import pytest
@@ -7,10 +7,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
+from memopt.cli import train
 from memopt.resnet import Options, build
-from memopt.resnet.commands import train
-from memopt.resnet.training.metrics import PixelTally, Tally
-from memopt.resnet.training.schedule import EPOCHS, Schedule
 
 
 def parse(line):
@@ -43,23 +41,19 @@ def test_old_and_new_spellings_agree():
     assert parse("-data d -nEpochs 0 -nClasses 0") == Options(data="d")
 
 
+def test_help_lists_every_option_and_no_old_spelling(cli):
+    text = " ".join(cli.ok("train", "--help").out.split())
+    for setting in dataclasses.fields(Options):
+        assert f"--{setting.name.replace('_', '-')} " in text
+    assert "Nesterov momentum (default: 0.9)" in text and "-nGPU" not in text
+
+
 @pytest.mark.parametrize(
     ("text", "value"), [("0.25", 0.25), ("1", 1.0), ("4096", 4096), ("6GiB", "6GiB")]
 )
 def test_a_budget_keeps_its_type(text, value):
     budget = parse(f"--budget {text}").budget
     assert (budget, type(budget)) == (value, type(value))
-
-
-@pytest.mark.parametrize(
-    ("dataset", "epochs", "cuts"),
-    [("imagenet", 90, [31, 61]), ("cifar10", 164, [81, 122]), ("cifar100", 164, [81, 122])],
-)
-def test_schedules(dataset, epochs, cuts):
-    rate = Schedule.for_dataset(dataset, 0.1).rate
-    assert EPOCHS[dataset] == epochs
-    assert [epoch for epoch in range(2, epochs + 1) if rate(epoch) != rate(epoch - 1)] == cuts
-    assert [rate(1), *map(rate, cuts)] == pytest.approx([0.1, 0.01, 0.001])
 
 
 def test_with_no_data_it_learns_the_digits(cli):
@@ -146,6 +140,8 @@ def test_a_terminal_gets_a_progress_bar(cli, quick, monkeypatch):
         ("--net-type no_such_package:net", "Cannot import no_such_package"),
         ("--net-type resnet.nets:broken", "Cannot make resnet.nets:broken: KeyError"),
         ("--net-type resnet.nets:greyscale", "fails on a batch of shape (8, 3, 16, 16)"),
+        ("--net-type resnet.nets:greyscale --optnet", "fails on a batch of shape (8, 3, 16, 16)"),
+        ("--net-type resnet --depth 18 --batch-size 1", "more than 1 value per channel"),
         ("--net-type resnet.nets:frozen", "nothing can train"),
         ("--image-size 30000", "the limit is 8192"),
         (f"--n-classes {10**14} --reset-classifier --net-type resnet.nets:two_outputs", "allocate"),
@@ -179,12 +175,6 @@ def test_a_buffer_that_is_meant_to_be_infinite_trains_and_resumes(cli, quick):
     assert load()["epoch"] == 2
 
 
-def test_the_traceback_is_there_on_request(cli, monkeypatch):
-    monkeypatch.setenv("MEMOPT_TRACEBACK", "1")
-    with pytest.raises(FileNotFoundError):
-        cli("train", "--data", "nowhere")
-
-
 def test_several_gpus_relaunch_under_torchrun(cli, monkeypatch):
     launched = []
 
@@ -199,22 +189,6 @@ def test_several_gpus_relaunch_under_torchrun(cli, monkeypatch):
     assert launched == expected.split()
 
 
-def test_tally_leaves_out_ignored_targets():
-    tally = Tally(-100, torch.device("cpu"))
-    scores = torch.arange(6.0).expand(4, 6)  # 5 is first, and 0 is sixth
-    tally.add(scores, torch.tensor([5, 1, 0, -100]), torch.tensor(2.0))
-    tally.add(scores, torch.full((4,), -100), torch.tensor(math.nan))
-    tally.add(scores[:1], torch.tensor([5]), torch.tensor(6.0))
-    assert tally.read() == {"loss": 3.0, "top1": 50.0, "top5": 75.0}
-
-
-def test_mean_iou_covers_the_classes_that_appear():
-    tally = PixelTally(255, torch.device("cpu"), n_classes=3)
-    scores = torch.eye(3)[[0, 0, 1, 1, 2]].T[None]
-    tally.add(scores, torch.tensor([[0, 1, 1, 1, 255]]), torch.tensor(1.0))
-    assert tally.read()["mean_iou"] == pytest.approx(100 * (1 / 2 + 2 / 3) / 2)
-
-
 def test_fine_tuning_asks_for_a_reset_when_the_classes_differ(cli, quick, photos):
     torch.save(build("resnet", "cifar10", 8).state_dict(), "ten.pt")
     assert "--reset-classifier" in cli.error("train", *quick[:-2], "--retrain", "ten.pt")
@@ -227,14 +201,14 @@ def test_fine_tuning_asks_for_a_reset_when_the_classes_differ(cli, quick, photos
 
 
 @pytest.mark.pretrained
-def test_a_pretrained_resnet_50_fine_tunes(cli, quick):
-    path = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
+def test_a_pretrained_resnet_fine_tunes(cli, quick):
+    path = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     flags = ["--retrain", path, "--reset-classifier", "--image-size", 64, "--lr", 0.02]
     cli.ok("train", *quick[:-2], *flags)
     first, last = cli.log()
     assert last["train_loss"] < first["train_loss"] < 1.2
     before, after = load_file(path), load()["state_dict"]
-    assert after["fc.weight"].shape == (3, 2048)
+    assert after["fc.weight"].shape == (3, 512)
     stems = [state["conv1.weight"].flatten() for state in (before, after)]
     assert not torch.equal(*stems)
     assert torch.cosine_similarity(*stems, dim=0) > 0.9  # a fresh one would give about 0

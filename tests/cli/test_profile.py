@@ -1,5 +1,6 @@
 """`memopt profile`."""
 
+import dataclasses
 import os
 import shlex
 import sys
@@ -7,29 +8,18 @@ import sys
 import pytest
 
 import memopt
-from memopt import cli
-from memopt.report import catalog, command
+from memopt.cli import catalog, profile
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(cli, tmp_path):
     (tmp_path / "profiled_nets.py").write_text(
         "from torch import nn\n"
         "def small(): return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())\n"
         "def pair(): return nn.Bilinear(4, 5, 6)\n"
         "def broken(): return {}['weights']\n"
     )
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def main(line):
-        try:
-            status = cli.main(["profile", *shlex.split(line)])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    yield main
+    yield lambda line: dataclasses.astuple(cli("profile", *shlex.split(line)))
     sys.modules.pop("profiled_nets", None)
 
 
@@ -76,7 +66,7 @@ def test_spellings(run, monkeypatch, line, expected):
         raise KeyboardInterrupt
 
     requests = []
-    monkeypatch.setattr(command, "Profiler", profiler)
+    monkeypatch.setattr(profile, "Profiler", profiler)
     assert run(line)[0] == 130
     (request,) = requests
     assert request.input_size == [(8, 3, 32, 32) if expected else (32, 3, 16, 16)]
@@ -111,6 +101,7 @@ def test_models_by_name(name, kind, side):
         ("vgg16", "Unknown model 'vgg16'"),
         ("resnet51", "51"),
         ("torchvision:resnet05", "Did you mean"),
+        ("torchvision:resnet18.best", "torchvision has no model"),
         ("timm:resnet18.best", "timm cannot make 'resnet18.best'"),
         ("profiled_nets.py:small", "Leave .py out"),
         ("no_such_package:net", "No module named 'no_such_package'"),
@@ -123,6 +114,7 @@ def test_models_by_name(name, kind, side):
         (f"profiled_nets:small --input-size {10**20},3,8,8", "input_size is too large"),
         ("--input-size 8,3,16,16", "required: MODEL"),
         ("profiled_nets:small --offload lots", "offload must be"),
+        ("profiled_nets:small --sharing all", "sharing must be one of"),
         ("profiled_nets:small --html r --json ./r", "one file"),
         ("profiled_nets:small --html \x1b[2J/r.html", r"no folder \x1b[2J"),
         ("profiled_nets:small --\x1b[2J", r"unrecognized arguments: --\x1b[2J"),

@@ -1,24 +1,23 @@
 """`memopt profile`."""
 
 import argparse
-import contextlib
 import functools
-import importlib.util
-import sys
-from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..cli import budget
 from ..driver.examples import shapes_of
 from ..driver.options import Options
+from ..errors import BadInput, checking_input
+from ..report.profiling import Profiler
+from ..report.report import WRITERS, write
+from ..report.request import Request
 from ..sizes import parse_shape
+from ..terminal import progress
 from . import catalog
-from .profiling import Profiler
-from .report import WRITERS, write
-from .request import Request, Settings
+from .flags import budget, check_output
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _OPTIMIZERS: dict[str, Any] = {
@@ -57,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--amp", type=_precision, choices=_PRECISIONS, help="run under autocast")
     add("--channels-last", action="store_true", help="convert the model and its input")
     add("--inference", action="store_true", help="eval mode, without gradients")
-    add("--sharing", type=_word, choices=("packed", "module_type", "none"), default="packed")
+    add("--sharing", type=_word, default=Options.sharing, help="packed, module_type or none")
     add_words(
         "--offload",
         nargs="?",
@@ -83,7 +82,7 @@ def _shape(text: str) -> tuple[int, ...]:
     """One number is the side of the images, as it is to `optimize`."""
     shape = (_BATCH, 3, int(text), int(text)) if text.isdecimal() else parse_shape(text)
     if shape is None or 0 in shape:
-        raise ValueError(f"--input-size takes positive sizes, as in 256,3,224,224; got {text!r}.")
+        raise BadInput(f"--input-size takes positive sizes, as in 256,3,224,224; got {text!r}.")
     return shape
 
 
@@ -95,50 +94,33 @@ def _device(text: str) -> torch.device:
     return torch.device(name)
 
 
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """A spinner in a terminal, and a line for each stage in a log."""
-    if not (sys.stderr.isatty() and importlib.util.find_spec("rich")):
-        yield lambda stage: print(f"{stage} ...", file=sys.stderr, flush=True)
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
-
-    columns = (SpinnerColumn(), "{task.description}", TimeElapsedColumn())
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as progress:
-        task = progress.add_task("Starting", total=None)
-        yield lambda stage: progress.update(task, description=stage, refresh=True)
-
-
 def run(args: argparse.Namespace) -> None:
     files = {suffix: path for suffix in WRITERS if (path := getattr(args, suffix))}
-    for path in files.values():  # before the long work, not after it
-        if path.is_dir() or not path.parent.is_dir():
-            problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-            raise ValueError(f"Cannot write {path}: {problem}.")
+    for path in files.values():
+        check_output(path)
     if len({path.resolve() for path in files.values()}) < len(files):
-        raise ValueError("Two formats cannot be saved to one file. Give each its own.")
-    shapes = args.input_size and shapes_of([_shape(text) for text in args.input_size])
+        raise BadInput("Two formats cannot be saved to one file. Give each its own.")
     offload = bool(args.offload) and (args.offload[-1] or True)
-    Options(args.budget, offload=offload)  # for its checks
+    with checking_input():
+        shapes = args.input_size and shapes_of([_shape(text) for text in args.input_size])
+        options = asdict(Options(budget=args.budget, sharing=args.sharing, offload=offload))
+    options["mode"] = "inference" if args.inference else "training"
     device = args.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    mode = "inference" if args.inference else "training"
-    options = Settings(args.budget, args.sharing, offload=offload, mode=mode)._asdict()
     autocast = torch.autocast(device.type, _PRECISIONS.get(args.amp), enabled=bool(args.amp))
-    with _progress() as announce, autocast:
+    with progress(plain="{} ...\n", spinner=True) as advance, autocast:
         model, side = catalog.build(args.model)
         try:
             model.to(device)
         except torch.OutOfMemoryError:
             if args.measure:
-                raise ValueError(f"The weights do not fit on {device}. Use --no-measure.") from None
+                raise BadInput(f"The weights do not fit on {device}. Use --no-measure.") from None
             model.to("meta")
         if args.channels_last:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        request = Request(model, shapes or [(_BATCH, 3, side, side)], None, None, options)
+        request = Request(model, shapes or [(_BATCH, 3, side, side)], **options)
         optimizer = _OPTIMIZERS.get(args.optimizer)
-        report = Profiler(request, optimizer, args.measure, announce).report(args.model)
+        profiler = Profiler(request, optimizer, args.measure, lambda text: advance(0, lambda: text))
+        report = profiler.report(args.model)
     try:
         for suffix, path in files.items():
             write(report, suffix, path)

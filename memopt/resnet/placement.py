@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from memopt.resnet.models import ResNet
-from memopt.resnet.options import Options
+from .models import ResNet
+from .options import Options
 
 _AUTOCAST = {"half": torch.float16, "bf16": torch.bfloat16}
 
@@ -37,7 +37,7 @@ class Placement:
 
 
 def set_cudnn_mode(mode: str | None) -> None:
-    """None is "fastest", unless the program has asked PyTorch for determinism."""
+    """Set it for the process. None is "fastest", unless the program wants determinism."""
     cudnn = torch.backends.cudnn
     if mode is None and (cudnn.deterministic or torch.are_deterministic_algorithms_enabled()):
         return

@@ -6,7 +6,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from memopt.resnet import build, inference
+from memopt.cli.classifier import Classifier
+from memopt.resnet import build
 
 TINY = ("--net-type", "resnet.nets:tiny")
 
@@ -68,7 +69,7 @@ def test_bad_input_gets_one_line(cli, trained):
     Path("features.npz").write_text("precious")
     assert "features.npz exists" in cli.error("extract", trained, image, *TINY)
     assert Path("features.npz").read_text() == "precious"
-    assert "does not exist" in cli.error("extract", trained, image, *TINY, "-o", "gone/f.npz")
+    assert "no folder gone" in cli.error("extract", trained, image, *TINY, "-o", "gone/f.npz")
     assert "end its name in .npz" in cli.error("extract", trained, image, *TINY, "-o", "f.csv")
     assert "not an image" in cli.error("classify", trained, "features.npz", *TINY)
     assert "is a folder" in cli.error("extract", trained, image, *TINY, "-o", "photos")
@@ -99,7 +100,7 @@ def test_extract_keeps_a_file_that_appeared_while_it_ran(cli, photos, monkeypatc
         return [], np.zeros((0, 64))
 
     torch.save(build("resnet", "cifar10", 8).state_dict(), "bare.pt")
-    monkeypatch.setattr(inference, "apply", apply)
+    monkeypatch.setattr(Classifier, "apply", apply)
     assert "features.npz exists" in cli.error("extract", "bare.pt", "photos/val")
     assert Path("features.npz").read_text() == "precious"
 

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,17 @@ def fsync(descriptor, real=os.fsync):
 
 os.fsync = fsync
 main(sys.argv[1:])
+"""
+
+# One launch serves for two runs. They meet at different ports, or the second would read stale keys.
+TRAINS_AND_RESUMES = """
+import os, sys
+from memopt.cli import main
+
+port, *flags = sys.argv[1:]
+assert main(["train", *flags, "--save", "whole"]) == 0
+os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="False")
+assert main(["train", *flags, "--resume", "whole/model_1.pt", "--save", "resumed"]) == 0
 """
 
 HOLDS_THE_LOCK = """
@@ -197,15 +209,14 @@ def test_other_formats_are_refused(cli, quick):
 
 
 def test_two_processes_train_test_and_resume(cli, python, quick, photos):
-    def torchrun(*flags):
-        launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-        result = python(*launch, "-m", "memopt", "train", *quick, *NOISY, "--n-epochs", 3, *flags)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
     (photos / "train" / "red" / "broken.jpg").touch()
-    assert torchrun("--save", "whole").count("Epoch 1/3") == 1
-    torchrun("--resume", "whole/model_1.pt", "--save", "resumed")
+    Path("twice.py").write_text(TRAINS_AND_RESUMES)
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    result = python(*launch, "twice.py", port, *quick, *NOISY, "--n-epochs", 3)
+    assert result.returncode == 0, result.stderr
+    assert [result.stdout.count(f"Epoch {epoch}/3") for epoch in (1, 2)] == [1, 2]
     assert_same_run(cli, "whole", "resumed")
     last = cli.log("whole")[-1]
     assert last["skipped_images"] == 1

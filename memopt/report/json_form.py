@@ -1,14 +1,18 @@
-"""Turn parsed JSON into a report's records, and say what is wrong if it holds anything else."""
+"""A report as JSON, and back. Reading says what is wrong with a file that holds anything else."""
 
 import functools
+import json
 import types
 import typing
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import is_dataclass
+from numbers import Integral
+from typing import Any, NamedTuple
 
+from .records import Findings, Side
 from .trace import CATEGORIES, Trace
 
-if TYPE_CHECKING:
-    from .report import Report
+FORMAT, VERSION = "memopt-report", 1
+_fields: Any = functools.cache(typing.get_type_hints)
 
 
 class _Setting(NamedTuple):
@@ -22,7 +26,23 @@ class _Setting(NamedTuple):
     budget: Any
 
 
-_fields = functools.cache(typing.get_type_hints)
+def render(report: Findings) -> str:
+    data = {"format": FORMAT, "version": VERSION} | _plain(report)
+    # The budget may be any kind of number, such as NumPy's.
+    return json.dumps(data, default=lambda n: int(n) if isinstance(n, Integral) else float(n))
+
+
+def _plain(value: Any) -> Any:
+    """`value` with its records as dicts."""
+    if type(value) is tuple:
+        return list(map(_plain, value))
+    if not (isinstance(value, tuple) or is_dataclass(value)):
+        return value
+    data = {name: _plain(getattr(value, name)) for name in _fields(type(value))}
+    if isinstance(value, Side):  # for other programs, which would have to work these out
+        data |= {"predicted_bytes": value.predicted_bytes, "categories": value.categories}
+        data["peak_step"] = value.trace.peak_step
+    return data
 
 
 def read(kind: Any, value: Any, where: str) -> Any:
@@ -47,7 +67,7 @@ def read(kind: Any, value: Any, where: str) -> Any:
     return kind(*(read(each, value[name], f"{where}.{name}") for name, each in fields.items()))
 
 
-def check(report: "Report") -> None:
+def check(report: Findings) -> None:
     """Raise ValueError unless all that the tables and the page look up is there."""
     read(_Setting, report.setting, "report.setting")
     for name, side in (("eager", report.eager), ("memopt", report.memopt)):
@@ -60,9 +80,9 @@ def _check_trace(trace: Trace, modules: range, where: str) -> None:
     for n, step in enumerate(trace.steps):
         known = step.module in modules and all(each in tensors for each in step.reads)
         _require(known, f"{where}.steps[{n}]")
-    for n, tensor in enumerate(trace.tensors):
-        known = tensor.module in modules and tensor.category in CATEGORIES
-        _require(known and 0 <= tensor.start < steps >= tensor.stop >= 0, f"{where}.tensors[{n}]")
+    for n, life in enumerate(trace.tensors):
+        known = life.module in modules and life.category in CATEGORIES
+        _require(known and 0 <= life.start < steps >= life.stop >= 0, f"{where}.tensors[{n}]")
     try:
         trace.peak  # noqa: B018
     except OverflowError:

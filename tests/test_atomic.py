@@ -12,6 +12,11 @@ def write(path, content=b"new"):
         file.write(content)
 
 
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def old():
     Path("old").write_bytes(b"old")

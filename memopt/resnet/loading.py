@@ -1,5 +1,6 @@
-"""Assembling a network from options and, perhaps, a file."""
+"""Choosing the network that fits a file of weights, and loading them into it."""
 
+import warnings
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -7,49 +8,51 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memopt.resnet.architecture import Architecture
-from memopt.resnet.checkpoint import Weights, read_resume, read_weights
-from memopt.resnet.factory import call_factory
-from memopt.resnet.files import unsafe
-from memopt.resnet.models import classifier
-from memopt.resnet.options import Options, is_factory
-from memopt.resnet.state_dicts import foreign_origin, unwrappings
+from ..errors import BadInput, MemoptWarning
+from .checkpoint import Weights
+from .files import unsafe
+from .models import Architecture, ResNet, classifier
+from .options import Options, is_factory
+from .state_dicts import foreign_origin, unwrappings
+from .user_code import call_factory
 
 
-def read_start(options: Options) -> Weights | None:
-    if options.resume is not None:
-        return read_resume(options.resume)
-    return None if options.retrain is None else read_weights(options.retrain)
+def load_network(
+    options: Options, start: Weights | None, *, allow_nan: bool = False
+) -> tuple[nn.Module, Architecture]:
+    """The network on the CPU, with the weights of `start` and its classifier reset if asked.
 
-
-def assemble(options: Options, start: Weights | None) -> tuple[nn.Module, Architecture]:
-    """The network on the CPU, loaded from `start` and with its classifier reset if asked."""
+    Weights that are not finite are an error, or with `allow_nan` a warning.
+    """
     resets = options.reset_classifier and options.resume is None
     if resets and options.n_classes is None:
-        raise ValueError("reset_classifier needs n_classes.")
+        raise BadInput("reset_classifier needs n_classes.")
     architecture = choose_architecture(options, start)
+    by_design: list[str] = []
     if is_factory(architecture.net_type):
         asked = replace(options, depth=architecture.depth, n_classes=architecture.n_classes)
         model = call_factory(architecture.net_type, asked)
+        by_design = not_finite(model)
     else:
-        model = architecture.build()
+        model = ResNet(architecture)
     if options.precision == "double":
         model.double()  # before loading, which would round to the parameters' type
-
-    by_design = not_finite(model) if is_factory(architecture.net_type) else []
     if start is not None:
         _load(model, start)
     if resets and options.n_classes is not None:
         name, old = last_linear(model)
         model.set_submodule(name, classifier(old.in_features, options.n_classes).to(old.weight))
     if start is not None and (broken := not_finite(model, by_design)):
-        raise ValueError(f"{start.path} has NaN or infinity in {broken[0]}: use other weights.")
+        problem = f"{start.path} has NaN or infinity in {broken[0]}"
+        if not allow_nan:
+            raise BadInput(f"{problem}: use other weights.")
+        warnings.warn(f"{problem}.", MemoptWarning, stacklevel=3)
     _, last = last_layer(model)
     if isinstance(last, nn.Linear):
         architecture = replace(architecture, n_classes=last.out_features)
     resized = options.n_classes not in (None, architecture.n_classes)
     if resized and start is not None and options.resume is None:
-        raise ValueError(
+        raise BadInput(
             f"{start.path} has {architecture.n_classes} classes, not {options.n_classes}: "
             "replace its last layer with reset_classifier (--reset-classifier)."
         )
@@ -79,19 +82,19 @@ def choose_architecture(options: Options, start: Weights | None) -> Architecture
     if is_factory(asked.net_type):
         return asked if found is None else replace(found, net_type=asked.net_type)
     if found is None:
-        raise ValueError(
+        raise BadInput(
             f"{start.path} does not hold a ResNet that memopt builds: "
             "name its factory as net_type, in the form package.module:function."
         )
     if is_factory(found.net_type):
-        raise ValueError(
+        raise BadInput(
             f"{start.path} was built by {found.net_type}. Loading it runs that code, "
             "so name it as net_type (--net-type)."
         )
     for name in ("net_type", "depth", "shortcut_type"):
         wanted, held = getattr(options, name), getattr(found, name)
         if wanted not in (None, held):
-            raise ValueError(f"{start.path} has {name} {held}, not {wanted}: leave {name} out.")
+            raise BadInput(f"{start.path} has {name} {held}, not {wanted}: leave {name} out.")
     return found
 
 
@@ -115,7 +118,7 @@ def _load(model: nn.Module, start: Weights) -> None:
                 problems.append(f"{key} has shape {shape}, not {tuple(value.shape)}")
     if problems:
         more = f", and {len(problems) - 1} more differ" if len(problems) > 1 else ""
-        raise ValueError(
+        raise BadInput(
             f"{start.path} does not fit the network: {problems[0]}{more}. "
             "Name the factory that built it as net_type."
         )
@@ -123,7 +126,7 @@ def _load(model: nn.Module, start: Weights) -> None:
 
 
 def _match_classifier(model: nn.Module, state: dict[str, Any]) -> None:
-    """A factory knows nothing of a classifier that was reset after it ran."""
+    """Give the last layer the saved one's size, in case that was reset after the factory ran."""
     name, last = last_layer(model)
     saved, bias = state.get(f"{name}.weight"), f"{name}.bias" in state
     if not (isinstance(last, nn.Linear) and isinstance(saved, Tensor) and saved.ndim == 2):
@@ -137,7 +140,7 @@ def last_layer(model: nn.Module) -> tuple[str, nn.Module]:
     leaves = [
         (name, module)
         for name, module in model.named_modules()
-        if not any(True for _ in module.children()) and not isinstance(module, nn.Identity)
+        if not list(module.children()) and not isinstance(module, nn.Identity)
     ]
     return leaves[-1] if leaves else ("", model)
 
@@ -145,7 +148,7 @@ def last_layer(model: nn.Module) -> tuple[str, nn.Module]:
 def last_linear(model: nn.Module) -> tuple[str, nn.Linear]:
     name, layer = last_layer(model)
     if not name or not isinstance(layer, nn.Linear):
-        raise ValueError(
+        raise BadInput(
             f"The network's last layer, {name or 'itself'} ({type(layer).__name__}), "
             "is not a linear layer that can be replaced."
         )

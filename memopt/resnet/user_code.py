@@ -12,38 +12,42 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
-from memopt.resnet.options import Options, is_factory
+from ..errors import BadInput, MissingPackage, UsageError, first_line
+from .options import Options, is_factory
 
 _Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 def call_factory(name: str, options: Options | None = None) -> nn.Module:
-    """The name may also stand for a module that is already built."""
+    """The network that the function makes. The name may also be that of a built module."""
     found = _resolve(name)
     if isinstance(found, nn.Module):
         return found
     if not callable(found):
-        raise ValueError(f"{name} is a {type(found).__name__}, not a function.")
+        raise BadInput(f"{name} is a {type(found).__name__}, not a function.")
     args, kwargs = ((), {}) if options is None else _arguments(name, found, options)
     try:
         model = found(*args, **kwargs)
     except Exception as error:  # the user's own code may raise anything
-        raise ValueError(f"Cannot make {name}: {type(error).__name__}: {error}") from error
+        raise BadInput(f"Cannot make {name}: {type(error).__name__}: {error}") from error
     if not isinstance(model, nn.Module):
-        raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
+        raise BadInput(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
     return model
 
 
 @contextlib.contextmanager
 def blaming(net_type: str, shape: Sequence[int]) -> Iterator[None]:
-    """A user's network that fails on a batch is bad input. A built-in one that does is a bug."""
+    """Report a user's network that fails on a batch as bad input. A built-in one has a bug."""
     try:
         yield
+    except (UsageError, torch.OutOfMemoryError):
+        raise
     except Exception as error:
-        if not is_factory(net_type) or isinstance(error, torch.OutOfMemoryError):
+        # Batch norm's complaint is about the batch and the image size, whoever wrote the network.
+        if not (is_factory(net_type) or "more than 1 value per channel" in str(error)):
             raise
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ValueError(
+        cause = first_line(error).rstrip(".")
+        raise BadInput(
             f"{net_type} fails on a batch of shape {tuple(shape)}: {type(error).__name__}: "
             f"{cause}. If it needs images of another size, give --image-size."
         ) from error
@@ -60,13 +64,13 @@ def _arguments(name: str, factory: Callable[..., object], options: Options) -> _
         with contextlib.suppress(TypeError):
             inspect.signature(factory).bind(*args, **kwargs)
             return args, kwargs
-    raise ValueError(f"{name} must take num_classes, the options, or no argument.")
+    raise BadInput(f"{name} must take num_classes, the options, or no argument.")
 
 
 def _resolve(name: str) -> object:
     module_name, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in f"{module_name}.{attribute}".split(".")):
-        raise ValueError(f"{name!r} is not of the form package.module:function.")
+        raise BadInput(f"{name!r} is not of the form package.module:function.")
     package = module_name.partition(".")[0]
     found = package in sys.modules or importlib.util.find_spec(package)
     if not found and os.getcwd() not in sys.path:
@@ -75,10 +79,10 @@ def _resolve(name: str) -> object:
         module = importlib.import_module(module_name)
     except Exception as error:
         hint = " Leave .py out." if module_name.endswith(".py") else ""
-        raise ImportError(
+        raise MissingPackage(
             f"Cannot import {module_name}: {type(error).__name__}: {error}.{hint}"
         ) from error
     try:
         return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError as error:
-        raise ValueError(f"Cannot find {name}: {error}.") from error
+        raise BadInput(f"Cannot find {name}: {error}.") from error

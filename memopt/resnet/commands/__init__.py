@@ -1,1 +1,0 @@
-"""The subcommands of `memopt` that train and run ResNets."""

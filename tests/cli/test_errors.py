@@ -1,0 +1,48 @@
+"""The user's mistakes get one line, and bugs their traceback."""
+
+import pytest
+
+from memopt.errors import BudgetError
+
+PLACES = {
+    "memopt.resnet.training.run.make_optimizer": "train --depth 8",
+    "memopt.cli.classifier.list_images": "classify model.pt .",
+    "memopt.report.records.module_rows": "profile torch.nn:Tanh --no-measure",
+    "memopt.report.profiling.Planning": "profile torch.nn:Tanh --no-measure",
+}
+
+
+def failing(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("kind", [ValueError, OSError, FileNotFoundError, ImportError])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_bug_keeps_its_traceback(cli, monkeypatch, place, kind):
+    monkeypatch.setattr(place, failing(bug := kind("a bug")))
+    with pytest.raises(kind) as caught:
+        cli(*PLACES[place].split())
+    assert caught.value is bug
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [
+        (PermissionError(13, "Permission denied", "photos"), "photos: Permission denied."),
+        (OSError(28, "No space left on device"), "No space left on device"),
+        (MemoryError(), "MemoryError"),
+        (BudgetError(1024, 2048, "a layer"), "A budget of 1.0 KiB is too small"),
+    ],
+)
+def test_what_the_user_can_mend_gets_one_line(cli, monkeypatch, error, line):
+    monkeypatch.setattr("memopt.cli.classifier.list_images", failing(error))
+    assert line in cli.error("classify", "model.pt", ".")
+
+
+def test_the_traceback_is_there_on_request(cli, monkeypatch):
+    monkeypatch.setenv("MEMOPT_TRACEBACK", "1")
+    with pytest.raises(FileNotFoundError):
+        cli("train", "--data", "nowhere")
