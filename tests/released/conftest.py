@@ -1,0 +1,1 @@
+from commands import cli, isolated  # noqa: F401
