@@ -1,49 +1,70 @@
-"""`copy_` and `extract` against plain PyTorch, on a GPU.
+"""`copy_` and `extract` against plain PyTorch.
 
-Each case times memopt and its peer in alternation, from the call until the GPU is idle. The
-medians, their ratio and the card are in each benchmark's `extra_info`, and `-s` prints them.
+Each case times memopt and its peers in alternation, from the call until the GPU is idle. The
+medians, their ratios and the card are in each benchmark's `extra_info`, and `-s` prints them.
+
+pytest -s bench/test_devices.py -k pool   # only memopt's threads; small, without a GPU
 """
 
+import contextlib
+import functools
+import gc
 import statistics
+import subprocess
+import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
-from memopt.devices import copy_, extract
+import memopt
+from memopt.devices import copy_, extract, host_copy, readers, staging
+from memopt.report.meter import device_name
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+CUDA = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if CUDA else torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not CUDA, reason="needs a CUDA device")
 
 U8, F16, BF16, F32 = torch.uint8, torch.float16, torch.bfloat16, torch.float32
 
 
-def compare(benchmark, ours, peer, rounds):
-    """Median seconds of each."""
-    seconds = {ours: [], peer: []}
-
-    def timed(function):
-        start = time.perf_counter()
-        function()
+def wait():
+    if CUDA:
         torch.cuda.synchronize()
-        seconds[function].append(time.perf_counter() - start)
+
+
+def compare(benchmark, ours, peers, rounds, warmup_rounds=2):
+    """Median seconds of `ours`, under "memopt", and of each of the named `peers`."""
+    contenders = {"memopt": ours} | peers
+    seconds = {name: [] for name in contenders}
+
+    def run(*names):
+        for name in names:
+            start = time.perf_counter()
+            contenders[name]()
+            wait()
+            seconds[name].append(time.perf_counter() - start)
 
     benchmark.pedantic(
-        timed, setup=lambda: timed(peer) or ((ours,), {}), rounds=rounds, warmup_rounds=2
+        lambda: run("memopt"), setup=lambda: run(*peers), rounds=rounds, warmup_rounds=warmup_rounds
     )
-    mine, theirs = (statistics.median(seconds[function][-rounds:]) for function in (ours, peer))
+    medians = {name: statistics.median(times[-rounds:]) for name, times in seconds.items()}
+    speedups = {name: medians[name] / medians["memopt"] for name in peers}
     benchmark.extra_info.update(
-        memopt_us=mine * 1e6,
-        peer_us=theirs * 1e6,
-        speedup=theirs / mine,
-        card=torch.cuda.get_device_name(),
+        microseconds={name: median * 1e6 for name, median in medians.items()},
+        speedups=speedups,
+        card=device_name(DEVICE),
         torch=torch.__version__,
         host_threads=torch.get_num_threads(),
     )
-    figures = f"{mine * 1e6:7.0f} us, peer {theirs * 1e6:7.0f}: {theirs / mine:5.2f}x"
-    print(f"\n{benchmark.name:52} {figures}", end="")
-    return mine, theirs
+    print(f"\n{benchmark.name:52} {medians['memopt'] * 1e6:8.0f} us", end="")
+    for name, speedup in speedups.items():
+        print(f"\n{name:>52} {medians[name] * 1e6:8.0f} us: memopt is {speedup:5.2f}x", end="")
+    return medians
 
 
 def images(batch, dtype, where, layout="nchw"):
@@ -62,18 +83,22 @@ def images(batch, dtype, where, layout="nchw"):
     return tensor.mT if layout == "transposed" else tensor
 
 
+@needs_gpu
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("source", ["pinned", "pageable"])
 def test_normalise(benchmark, source, layout):
     """The peer converts and normalises on the host, in place where it can, and then copies."""
     src, dst = images(256, U8, source, layout), images(256, F32, "gpu")
     scale, shift = torch.rand(2, 3, 1, 1)
-    compare(
-        benchmark,
-        lambda: copy_(dst, src, scale=scale.tolist(), shift=shift.tolist()),
-        lambda: dst.copy_(src.float().mul_(scale).add_(shift)),
-        rounds=5,
-    )
+
+    def ours():
+        return copy_(dst, src, scale=scale.tolist(), shift=shift.tolist())
+
+    def on_the_host():
+        return dst.copy_(src.float().mul_(scale).add_(shift))
+
+    torch.testing.assert_close(ours().clone(), on_the_host())
+    compare(benchmark, ours, {"on the host": on_the_host}, rounds=5)
 
 
 def descriptor(name):
@@ -93,6 +118,7 @@ def descriptor(name):
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 8 * 8, 128))
 
 
+@needs_gpu
 @pytest.mark.parametrize("kind", ["array", "list"])
 @pytest.mark.parametrize("network", ["two_layers", "three_layers"])
 def test_extract(benchmark, network, kind):
@@ -106,7 +132,147 @@ def test_extract(benchmark, network, kind):
         return torch.cat([model(torch.from_numpy(x).cuda()).cpu() for x in batches])
 
     np.testing.assert_allclose(extract(model, data), loop(), atol=1e-5)
-    compare(benchmark, lambda: extract(model, data), loop, rounds=3)
+    compare(benchmark, lambda: extract(model, data), {"a loop": loop}, rounds=3)
+
+
+class Batches:
+    """Whole batches for a DataLoader, which is much quicker than collating samples."""
+
+    def __init__(self, data, size):
+        self.data, self.size = data, size
+
+    def __len__(self):
+        return len(self.data) // self.size
+
+    def __getitem__(self, index):
+        return torch.from_numpy(np.asarray(self.data[index * self.size : (index + 1) * self.size]))
+
+
+@torch.no_grad()
+def through_a_loader(model, loader, scale):
+    """As `extract`, with no wait between batches: the results land in pinned memory."""
+    out = None
+    for index, batch in enumerate(loader):
+        batch = batch.to(DEVICE, non_blocking=True)
+        result = model(batch if scale is None else batch * scale)
+        if out is None:
+            out = torch.empty(len(loader), *result.shape, pin_memory=CUDA)
+        out[index].copy_(result, non_blocking=True)
+    wait()
+    return out.flatten(0, 1).numpy()
+
+
+def extraction_job(kind):
+    """A model, its data, the batch size and the scale."""
+    if kind == "images":
+        model = memopt.resnet.build("resnet", "imagenet", 18, n_classes=128)
+        shape = (1024, 3, 224, 224) if CUDA else (8, 3, 32, 32)
+        pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        return model, pixels, 32 if CUDA else 4, 1 / 255
+    patches = np.random.default_rng(0).random((16_384 if CUDA else 256, 1, 64, 64), np.float32)
+    return descriptor("three_layers"), list(patches) if kind == "list" else patches, 128, None
+
+
+@pytest.mark.parametrize("kind", ["array", "list", "images"])
+def test_extract_pool(benchmark, kind):
+    """`extract` with its helper threads, against itself without them and against DataLoader.
+
+    The loaders' processes are started beforehand, which is not counted.
+    """
+    model, data, size, scale = extraction_job(kind)
+    model = model.to(DEVICE).eval()
+
+    def ours():
+        return extract(model, data, size, scale=scale)
+
+    def without_threads():
+        with mock.patch.object(readers, "_HELPERS", 0):
+            return ours()
+
+    peers = {"extract without threads": without_threads}
+    for workers in (0, 2, 4) if CUDA else (0, 1):
+        processes = {"num_workers": workers, "persistent_workers": workers > 0}
+        loader = DataLoader(Batches(data, size), None, pin_memory=CUDA, **processes)
+        if workers:
+            gc.collect()  # a forked worker would crash if it freed GPU memory
+            iter(loader)
+        name = f"DataLoader(pin_memory=True, num_workers={workers})"
+        peers[name] = functools.partial(through_a_loader, model, loader, scale)
+
+    expected = ours()
+    errors = {name: np.abs(peer() - expected).max() for name, peer in peers.items()}
+    compare(benchmark, ours, peers, rounds=5, warmup_rounds=0)
+    assert max(errors.values()) <= 0.01 * np.abs(expected).max(), errors  # TF32's rounding
+
+
+@contextlib.contextmanager
+def busy_cores(count):
+    """Processes that each keep a core busy, as a loader's workers do."""
+    spin = "import time\nend = time.time() + 60\nwhile time.time() < end: pass"
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-S", "-c", spin]))
+            stack.callback(process.kill)
+        yield
+
+
+def send(dst, src):
+    dst.copy_(src, non_blocking=True)
+
+
+def host_copy_peers(direction, pairs):
+    """PyTorch's own ways to copy each (dst, src) between pageable memory and the GPU."""
+
+    def plain():
+        for dst, src in pairs:
+            send(dst, src)
+
+    def pinning():
+        for dst, src in pairs:
+            send(dst, src.pin_memory() if CUDA else src)
+
+    def loading():
+        loader = DataLoader([src for _, src in pairs], None, pin_memory=CUDA)
+        for (dst, _), src in zip(pairs, loader):
+            send(dst, src)
+
+    def landing():
+        pinned = [src.to("cpu", non_blocking=True) for _, src in pairs]
+        wait()
+        for (dst, _), src in zip(pairs, pinned):
+            dst.copy_(src)
+
+    if direction == "download":
+        return {"Tensor.copy_": plain, "through pinned memory": landing}
+    return {"Tensor.copy_": plain, "pin_memory()": pinning, "DataLoader(pin_memory=True)": loading}
+
+
+@pytest.mark.parametrize("host", ["idle", "busy"])
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_host_copy_pool(benchmark, direction, host):
+    """Staging, as `copy_` does it for batches of 32 pageable fp32 images, and its peers."""
+    upload, shape = direction == "upload", (32, 3, 224, 224) if CUDA else (4, 3, 224, 224)
+    sources = [torch.rand(shape, device="cpu" if upload else DEVICE) for _ in range(6)]
+    pairs = [(torch.zeros(shape, device=DEVICE if upload else "cpu"), src) for src in sources]
+
+    def ours():
+        for dst, src in pairs:
+            getattr(staging, direction)(dst, src, [], F32, send)
+
+    def without_threads():
+        with mock.patch.object(staging, "copy_in_parallel", torch.Tensor.copy_):
+            ours()
+
+    peers = {"staging without threads": without_threads} | host_copy_peers(direction, pairs)
+    for copy in (ours, *peers.values()):
+        for dst, _ in pairs:
+            dst.zero_()
+        copy()
+        wait()
+        assert all(torch.equal(dst.to(DEVICE), src.to(DEVICE)) for dst, src in pairs)
+    host_copy._race.cache_clear()  # or it would start from what the last case found
+    with busy_cores(0 if host == "idle" else 4 if CUDA else 1):
+        compare(benchmark, ours, peers, rounds=7)
 
 
 # The source's dtype and layout, and the destination's dtype.
@@ -134,6 +300,7 @@ ROUTES = [
 ]
 
 
+@needs_gpu
 @pytest.mark.parametrize("conversion", CONVERSIONS)
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("batch", [1, 8, 32, 128])
@@ -144,10 +311,11 @@ def test_copy(benchmark, route, conversion, batch):
     src, dst = images(batch, from_dtype, source, layout), images(batch, to_dtype, target)
     expected = dst.clone().copy_(src)
     assert torch.equal(copy_(dst, src), expected)
-    mine, theirs = compare(
+    medians = compare(
         benchmark,
         lambda: copy_(dst, src, non_blocking=non_blocking),
-        lambda: dst.copy_(src, non_blocking=non_blocking),
+        {"Tensor.copy_": lambda: dst.copy_(src, non_blocking=non_blocking)},
         rounds=7 if batch == 128 and route != "gpu>gpu" else 11 if batch == 32 else 25,
     )
+    mine, theirs = medians.values()
     benchmark.extra_info["within_5_percent_and_15_us"] = mine <= 1.05 * theirs + 15e-6
