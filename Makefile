@@ -15,6 +15,7 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m pytest bench/test_models.py $(ARGS)

@@ -15,7 +15,6 @@ from torch.nn import functional as F
 import memopt
 from memopt.ir import Form
 from memopt.kernels import launch
-from memopt.rewrite.loops import kernel_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 LARGE = 64 << 20
@@ -89,12 +88,12 @@ def copy_bandwidth():
 
 
 def shares_of_bandwidth(model, copy_bandwidth):
-    for step in memopt.status(model).plans[0].schedule.steps:
+    for step in memopt.status(model).plans[0].schedule.instructions:
         op = step.op
         if op.form not in (Form.LOOP, Form.KERNEL):
             continue
-        kernel, views = kernel_of(op)
-        points = math.prod(op.body.shape) if op.form is Form.LOOP else math.inf  # of a slice, say
+        kernel, views = op.kind.run(op)
+        points = math.prod(op.nest.shape) if op.form is Form.LOOP else math.inf  # of a slice, say
         moved = sum(min(view.storage.nbytes, points * view.dtype.itemsize) for view in set(views))
         if moved >= LARGE:
             memory = {

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from memopt.plan.packing import Block, live_bound, pack
+from memopt.plan.layout.packing import Block, live_bound, pack
 
 MIB = 2**20
 FOLDER = os.environ.get("MINIMALLOC_DIR")

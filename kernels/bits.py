@@ -32,7 +32,6 @@ class PackBits:
     """Takes the mask as `count` int64s, then as many bytes."""
 
     count: int
-    name = "pack_bits"
 
     @property
     def reference_workspace(self) -> int:
@@ -52,7 +51,6 @@ class UnpackBits:
     """Takes `count` bytes, then the mask as that many int64s."""
 
     count: int
-    name = "unpack_bits"
 
     @property
     def reference_workspace(self) -> int:

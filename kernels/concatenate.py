@@ -28,7 +28,6 @@ class Concatenate:
     widths: tuple[int, ...]
     row_strides: tuple[int, ...]
     dtype: torch.dtype
-    name = "cat"
     reference_workspace = 0
 
     def reference(self, *tensors: torch.Tensor) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..strides import is_dense
+from ..ir.strides import is_dense
 from .language import tl
 from .launch import Launch
 

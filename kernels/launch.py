@@ -52,9 +52,6 @@ class Kernel(Protocol):
     """An operation with two bodies. Both take their input tensors, then their outputs."""
 
     @property
-    def name(self) -> str: ...
-
-    @property
     def reference_workspace(self) -> int:
         """Bytes of temporaries that the PyTorch body needs."""
 

@@ -27,7 +27,6 @@ class LogSumExp:
     cols: int
     row_stride: int
     dtype: torch.dtype
-    name = "log_sum_exp"
 
     @property
     def reference_workspace(self) -> int:

@@ -22,8 +22,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .launch import Launch
-
 MAX_ROW = 8192  # the widest row that a program reduces in its registers
 
 
@@ -63,7 +61,6 @@ class Loop:
     stores: tuple[Store, ...]
     splits: int = 0  # slots in each partial; 0 if nothing is reduced down the rows
     barrier: bool = False  # an overwritten input is shared between threads
-    name: str = "loop"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,19 +77,3 @@ class Loop:
             return True
         written = (self.operands[store.operand] for store in self.stores if store.kind == "value")
         return bool(self.cols) and any(operand.strides[-1] == 0 for operand in written)
-
-    @functools.cached_property
-    def reference_workspace(self) -> int:
-        from . import loop_reference
-
-        return loop_reference.workspace(self)
-
-    def reference(self, *tensors: torch.Tensor) -> None:
-        from . import loop_reference
-
-        loop_reference.run(self, tensors)
-
-    def launch(self) -> Launch:
-        from . import loop_triton
-
-        return loop_triton.generate(self)

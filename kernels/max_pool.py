@@ -91,7 +91,6 @@ class MaxPool:
     """Takes the input, then the output and the places."""
 
     pooling: Pooling
-    name = "max_pool"
 
     @property
     def reference_workspace(self) -> int:
@@ -141,7 +140,6 @@ class MaxPoolBackward:
     """Takes the output's gradient and the places, then the input's gradient."""
 
     pooling: Pooling
-    name = "max_pool_backward"
 
     @property
     def reference_workspace(self) -> int:

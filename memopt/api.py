@@ -97,11 +97,11 @@ def optimize(
 def _prepare(manager: Manager, call: Call, names_batch: bool) -> None:
     for reason, where in call.eager.items():
         manager.ledger.warn_eager(reason, where)
-    if call.graphs and names_batch:
-        if error := manager.shortfall(call.graphs):
+    if call.sites and names_batch:
+        if error := manager.steps.shortfall(call.sites):
             raise error
-        for graph in call.graphs:
-            graph.executable  # noqa: B018  # compiles the kernels now
+        for site in call.sites:
+            site.compiled(manager.steps.plan_for(site))
 
 
 def _set_requires_grad(parameters: Sequence[nn.Parameter], value: bool) -> None:

@@ -7,8 +7,7 @@ import threading
 
 from triton.runtime.interpreter import InterpreterBuilder
 
-from memopt.rewrite.loops import kernel_of
-from memopt.runtime.steps import StepWriter
+from memopt.runtime.instructions import InstructionWriter
 
 _running = threading.local()
 
@@ -44,14 +43,15 @@ def _check_accesses(name, mask_position):
 
 
 def install():
-    write_kernel = StepWriter.kernel
+    write_kernel = InstructionWriter.kernel
 
-    def write_bounded_kernel(self, step):
-        write_kernel(self, step)
-        if self.costs.runs_in_triton(step.op):
+    def write_bounded_kernel(self):
+        write_kernel(self)
+        if self.current.in_triton:
+            op = self.current.op
             callee = self.lines[-1].partition("(")[0]
-            self.names[callee] = bounded(self.names[callee], kernel_of(step.op)[1])
+            self.names[callee] = bounded(self.names[callee], op.kind.run(op)[1])
 
-    StepWriter.kernel = write_bounded_kernel
+    InstructionWriter.kernel = write_bounded_kernel
     _check_accesses("create_masked_load", 0)
     _check_accesses("create_masked_store", 1)

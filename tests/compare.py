@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import memopt
+from memopt.ir import Form
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -70,4 +71,11 @@ def assert_matches_eager(model, *inputs, **options):
 
 
 def step_names(model):
-    return [step.op.name for plan in memopt.status(model).plans for step in plan.schedule.steps]
+    return [
+        step.op.name for plan in memopt.status(model).plans for step in plan.schedule.instructions
+    ]
+
+
+def library_calls(model):
+    steps = [step for plan in memopt.status(model).plans for step in plan.schedule.instructions]
+    return {s.op.name for s in steps if s.op.form in (Form.ALLOCATES, Form.FILLS)}

@@ -26,3 +26,9 @@ def device():
     """The GPU if there is one, else the CPU; seeded."""
     torch.manual_seed(0)
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(params=["triton", "torch"])
+def kernels(request, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param

@@ -123,7 +123,7 @@ def test_planning_fills_no_batch(monkeypatch):
     def shortfall(self, graphs):  # asked while the example is still alive
         resident.append(psutil.Process().memory_info().rss)
 
-    monkeypatch.setattr("memopt.driver.manager.Manager.shortfall", shortfall)
+    monkeypatch.setattr("memopt.driver.planned.Steps.shortfall", shortfall)
     resident = []
     for rows in (2, 1 << 18):
         memopt.optimize(nn.Linear(1024, 1), (rows, 1024))
@@ -137,7 +137,7 @@ def test_planning_allocates_no_batch_on_the_gpu():
     assert example.hollow and example.args[0].is_cuda
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    assert rehearse(model, Manager(Options()), example, None).graphs
+    assert rehearse(model, Manager(Options()), example, None).sites
     assert torch.cuda.max_memory_allocated() - before < 64 << 20
 
 

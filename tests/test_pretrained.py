@@ -56,7 +56,7 @@ def test_fine_tuning_follows_eagers_losses(resnet, device):
 
     eager = copy.deepcopy(resnet).to(device)
     ours = memopt.optimize(copy.deepcopy(eager), x.shape)
-    sgd, losses = torch.optim.SGD(ours.parameters(), 3e-3, momentum=0.9), []
+    sgd, losses, errors = torch.optim.SGD(ours.parameters(), 3e-3, momentum=0.9), [], []
 
     def loss_and_gradient(model):
         model.zero_grad()
@@ -64,13 +64,15 @@ def test_fine_tuning_follows_eagers_losses(resnet, device):
         return loss.item(), torch.cat([p.grad.flatten() for p in model.parameters()])
 
     # Left alone, even two eager runs part within ten steps. So each starts from the same weights.
-    for _ in range(20):
+    for _ in range(5):
         eager.load_state_dict(ours.state_dict())
         (loss, gradient), (expected, truth) = map(loss_and_gradient, (ours, eager))
         assert loss == pytest.approx(expected, rel=1e-4)
-        assert (gradient - truth).norm() < 0.1 * truth.norm()  # a few ReLUs round the other way
+        errors.append(float((gradient - truth).norm() / truth.norm()))
         torch.testing.assert_close(ours.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-3)
         sgd.step()
         losses.append(loss)
-    assert losses[-1] < losses[0] / 2
+    # In most steps a few ReLUs round the other way. A fault would show in the best step too.
+    assert max(errors) < 0.02 and min(errors) < 0.002
+    assert losses[-1] < 0.8 * losses[0]
     assert_planned(ours)

@@ -12,7 +12,7 @@ from torch import fx
 from torch.nn import functional
 
 from .. import compat
-from .. import strides as layouts
+from ..ir import strides as layouts
 
 # Found by running PyTorch's operator samples on real and on fake tensors, in several layouts.
 _MISTRACED = {

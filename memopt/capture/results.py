@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import compat
-from .. import strides as layouts
 from ..errors import Unsupported
+from ..ir import strides as layouts
 
 
 class Source(NamedTuple):

@@ -11,6 +11,7 @@ from torch._subclasses import fake_tensor
 
 from ..errors import Unsupported, first_line
 from .callers import MEMOPT
+from .patching import replaced
 from .tensors import leaves
 
 
@@ -23,42 +24,20 @@ class Exported(NamedTuple):
     updates: dict[int, tuple[fx.Node, fx.Node | None]]  # input: its new value, and that's tangent
 
 
-@contextlib.contextmanager
-def _upsampling_kept_whole() -> Iterator[None]:
-    """Tracing would decompose upsampling into gathers, with several times the memory and time."""
-    removed = []
-    for mode in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d"):
-        for packet in (f"upsample_{mode}", f"_upsample_{mode.replace('nearest', 'nearest_exact')}"):
+def _better_kernels() -> Iterator[tuple[Any, dict[Any, Any]]]:
+    """Operators, each with the Python kernels that it should be traced with."""
+    aten, keys = torch.ops.aten, torch._C.DispatchKey
+    # Tracing would decompose upsampling into gathers, with several times the memory and time.
+    decomposing = (keys.Autograd, keys.CompositeImplicitAutograd)
+    smooth = ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
+    for mode in ("nearest1d", "nearest2d", "nearest3d", *smooth):
+        for name in (f"upsample_{mode}", f"_upsample_{mode.replace('nearest', 'nearest_exact')}"):
             for overload in ("default", "vec"):
-                op = getattr(getattr(torch.ops.aten, packet, None), overload, None)
-                if op is not None:
-                    removed.append((op, dict(op.py_kernels)))
-    keys = torch._C.DispatchKey
-    try:
-        for op, _ in removed:
-            op.py_kernels.pop(keys.Autograd, None)
-            op.py_kernels.pop(keys.CompositeImplicitAutograd, None)
-            op._dispatch_cache.clear()
-        yield
-    finally:
-        for op, kernels in removed:
-            op.py_kernels.update(kernels)
-            op._dispatch_cache.clear()
-
-
-@contextlib.contextmanager
-def _miopen_batch_norm_as_native() -> Iterator[None]:
-    """PyTorch does this for cuDNN's. As it is, it would hide its update of the statistics."""
-    op, key = torch.ops.aten.miopen_batch_norm.default, torch._C.DispatchKey.Autograd
-    before = dict(op.py_kernels)
-    op.py_kernels[key] = torch.ops.aten.native_batch_norm.default
-    op._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        op.py_kernels.clear()
-        op.py_kernels.update(before)
-        op._dispatch_cache.clear()
+                if op := getattr(getattr(aten, name, None), overload, None):
+                    yield op, {k: f for k, f in op.py_kernels.items() if k not in decomposing}
+    # PyTorch does this for cuDNN's. As it is, it would hide its update of the statistics.
+    op = aten.miopen_batch_norm.default
+    yield op, op.py_kernels | {keys.Autograd: aten.native_batch_norm.default}
 
 
 @contextlib.contextmanager
@@ -95,11 +74,13 @@ def export_joint(function: Callable[..., Any], examples: Sequence[Any]) -> Expor
     with (
         compile_lock,
         config.patch(backward_pass_autocast="off"),
-        _upsampling_kept_whole(),
-        _miopen_batch_norm_as_native(),
         _custom_functions_released(),
         contextlib.ExitStack() as stack,
     ):
+        for op, kernels in _better_kernels():
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(replaced(op, "py_kernels", kernels))
+            op._dispatch_cache.clear()
         try:
             joint = aot_export_joint_with_descriptors(
                 stack, Wrapper(), tuple(examples), keep_inference_input_mutations=True

@@ -22,7 +22,13 @@ NEEDS_DATA = (
     NotImplementedError,
 )
 is_fake = fake_tensor.is_fake
-outside_tracing = _python_dispatch._disable_current_modes
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Operators run their own kernels on real tensors, with none of tracing's stand-ins."""
+    with _python_dispatch._disable_current_modes(), torch._C._DisablePythonDispatcher():
+        yield
 
 
 @contextlib.contextmanager

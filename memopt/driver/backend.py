@@ -7,33 +7,34 @@ from typing import Any
 import torch
 from torch import fx
 
-from .call import Call, user_line
+from .call import user_line
+from .fallbacks import reason_not_to_plan
 from .frames import LIMIT_REACHED, VARIANT_LIMIT
-from .manager import Manager, reason_not_to_plan
+from .graph import Graph
+from .manager import Manager
 from .options import Options
-from .segment import Segment
 
 
 class CompiledGraph:
     """Dynamo's graph may have symbolic shapes, so it is traced anew for each that arrives."""
 
-    def __init__(self, graph: fx.GraphModule, options: Options) -> None:
-        self.graph, self.manager = graph, Manager(options)
-        self.segments: dict[Hashable, Segment] = {}
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        self.module, self.manager = module, Manager(options)
+        self.graphs: dict[Hashable, Graph] = {}
 
     def run(self, *inputs: Any) -> Any:
         key, reason = tuple(map(_geometry, inputs)), reason_not_to_plan()
-        if key not in self.segments and len(self.segments) >= VARIANT_LIMIT:
+        if key not in self.graphs and len(self.graphs) >= VARIANT_LIMIT:
             reason = LIMIT_REACHED
         if reason:
             self.manager.ledger.count_eager(reason, user_line())
-            return self.graph(*inputs)
+            return self.module(*inputs)
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-        if key not in self.segments:
-            graph = self.graph if len(tensors) == len(inputs) else _bound(self.graph, inputs)
-            self.segments[key] = Segment(graph, tensors, {}, True, user_line())
-        call = Call(self.manager)
-        results = self.manager.run(self.segments[key], tensors, call)
+        if key not in self.graphs:
+            module = self.module if len(tensors) == len(inputs) else _bound(self.module, inputs)
+            self.graphs[key] = Graph(module, tensors, {}, True, user_line())
+        call = self.manager.begin(None, inputs)
+        results = self.manager.run(self.graphs[key], tensors, call)
         self.manager.settle(call)
         return results
 

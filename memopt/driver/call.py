@@ -6,52 +6,63 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from .. import compat, host_memory
-from ..compat.dynamo import Obstacle
-from .planned import PlannedGraph
-
-if TYPE_CHECKING:
-    from .manager import Manager
+from ..compat.dynamo import Judge, Obstacle
+from .graph import Graph
+from .planned import Site
+from .runner import Runner
 
 Line = tuple[str, int]
+Faking = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-class Planned(BaseException):
-    """Ends a rehearsal at the point where the model would start to run."""
+class EndOfRehearsal(BaseException):
+    """Raised at the point where the model would start to run."""
 
 
 @dataclass
 class Call:
-    manager: "Manager"
+    run: Callable[[Graph, Sequence[torch.Tensor], "Call"], Any]  # runs each graph
+    judge: Judge  # says which frames are traced
     module: nn.Module | None = None
     arguments: Any = None
     rehearsal: bool = False  # made by `optimize`: nothing is counted, saved or left changed
-    graphs: list[PlannedGraph] = field(default_factory=list)
+    faking: Faking | None = None  # for a rehearsal on fake tensors: enters their mode
+
+    sites: list[Site] = field(default_factory=list)  # the planned graphs, in their order
+    turns: Counter[Runner] = field(default_factory=Counter)
     eager: dict[str, Line] = field(default_factory=dict)  # by reason
     whole: bool = False  # one graph does all of it
+
     traced: Counter[Hashable] = field(default_factory=Counter)  # new variants, by frame
     obstacles: list[Obstacle] = field(default_factory=list)  # why some code ran between graphs
     breaks: list[Obstacle] = field(default_factory=list)
-    own_nodes: int = 0  # autograd nodes made by planned graphs
+    own_nodes: list[range] = field(default_factory=list)  # autograd's numbers for planned graphs'
     last_nodes: list[Any] = field(default_factory=list)  # autograd nodes that fed planned graphs
-    undo: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
-    weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # each with its old value
     handed_on: int = 0  # the most bytes of `results` that were alive when a graph started
     results: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
+
+    undo: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # each with its old value
+
+    def reaches(self, runner: Runner) -> Site:
+        self.sites.append(Site(runner, self.turns[runner], runner.pattern))
+        self.turns[runner] += 1
+        return self.sites[-1]
 
     def starts_running(self) -> None:
         """It is not one graph, so the model's own code will run, and may write to its weights."""
         if self.rehearsal and self.module is not None and self.weights is None:
             weights = [p.data for p in self.module.parameters() if compat.tensors.is_plain(p)]
             if 2 * sum(weight.nbytes for weight in weights) > host_memory.available():
-                raise Planned  # the first real call finds the graphs instead
+                raise EndOfRehearsal  # the first real call finds the graphs instead
             self.weights = [(w, w.to("cpu", copy=True)) for w in weights if not w.is_meta]
 
     @functools.cached_property

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from .. import compat, host_memory
+from ..ir.strides import is_channels_last
 from ..sizes import format_bytes, parse_shape
-from ..strides import is_channels_last
 
 _FORMS = "a shape such as (32, 3, 224, 224), a list of shapes, or an int S for S x S RGB images"
 # A step a hundred thousand times the size of such inputs still counts its bytes in 64 bits.

@@ -1,5 +1,6 @@
 """Notice the work that a call with graph breaks did between its graphs."""
 
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -25,19 +26,19 @@ class Gaps:
         nodes = compat.autograd.nodes_made() - first_node
         disabled = [each for each in call.breaks if "disable" in each.reason]
         obstacles, saved = call.obstacles + disabled, 0
-        if nodes > call.own_nodes:
-            key = tuple(call.graphs), nodes, call.signature
+        if nodes > sum(map(len, call.own_nodes)):
+            key = tuple(call.sites), nodes, call.signature
             if key not in self._saved:
                 if len(self._saved) >= _REMEMBERED:
                     self._saved.clear()
                 self._saved[key] = _saved_bytes(call, result, first_node)
             saved = self._saved[key]
-        if nodes and not saved and call.graphs:
+        if nodes and not saved and call.sites:
             self._harmless.update(obstacles)
         harmful = [each for each in obstacles if each not in self._harmless]
-        if not call.eager and (saved or harmful or not call.graphs):
+        if not call.eager and (saved or harmful or not call.sites):
             reason, where = next(iter(harmful + obstacles + call.breaks), _UNKNOWN)
-            part = "part of the call" if call.graphs else "the call"
+            part = "part of the call" if call.sites else "the call"
             call.eager[f"{part} was not captured: {reason}"] = where or user_line()
         return saved
 
@@ -53,7 +54,7 @@ def _tensors(value: Any, depth: int = 2) -> Iterator[torch.Tensor]:
 def _saved_bytes(call: Call, result: Any, first_node: int) -> int:
     """What the autograd nodes made in this call hold, beyond the weights and the inputs."""
     pending = [*call.last_nodes, *(tensor.grad_fn for tensor in _tensors(result))]
-    seen = set()
+    seen, own = set(), set(itertools.chain(*call.own_nodes))
     saved: list[torch.Tensor] = []
     while pending:
         node = pending.pop()
@@ -63,16 +64,15 @@ def _saved_bytes(call: Call, result: Any, first_node: int) -> int:
             and compat.autograd.node_number(node) >= first_node
         ):
             seen.add(node)
-            saved += compat.autograd.saved_by(node)
+            if compat.autograd.node_number(node) not in own:
+                saved += compat.autograd.saved_by(node)
             pending += [source for source, _ in node.next_functions]
     given = list(_tensors(call.arguments))
     if call.module is not None:
         given += [*call.module.parameters(), *call.module.buffers()]
-    sizes = _storages(saved)
-    return sum(sizes[address] for address in sizes.keys() - _storages(given).keys())
+    return sum(storage.nbytes() for storage in _storages(saved) - _storages(given))
 
 
-def _storages(tensors: list[torch.Tensor]) -> dict[int, int]:
-    plain = (t for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter))
-    storages = (t.untyped_storage() for t in plain if t.layout == torch.strided)
-    return {storage.data_ptr(): storage.nbytes() for storage in storages}
+def _storages(tensors: list[torch.Tensor]) -> set[torch.UntypedStorage]:
+    strided = (each for each in tensors if each.layout == torch.strided)
+    return {each.untyped_storage() for each in strided if compat.tensors.has_storage(each)}

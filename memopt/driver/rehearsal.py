@@ -4,16 +4,18 @@ import contextlib
 import random
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from .. import compat
-from .call import Call
+from .call import Call, EndOfRehearsal, Faking
 from .examples import Example
+from .fallbacks import is_lazy
 from .install import installed
-from .manager import Manager, is_lazy
+from .manager import Manager
 
 _BAD_INPUT = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 
@@ -75,28 +77,48 @@ def in_mode(model: nn.Module, mode: str | None) -> Iterator[None]:
         yield
 
 
-def rehearse(model: nn.Module, manager: Manager, example: Example, mode: str | None) -> Call:
+def rehearse_call(
+    manager: Manager, model: nn.Module, args: Any, kwargs: Any, faking: Faking | None = None
+) -> Call:
+    """Capture a call. It runs, saving nothing, only as far as graph breaks require."""
     forward = installed(model)
     previous = vars(model).get("forward") if forward is None else forward.previous
-    function, first = (previous, ()) if previous else (type(model).forward, (model,))
+    function, args = (previous, args) if previous else (type(model).forward, (model, *args))
+    call = manager.begin(model, (args, kwargs))
+    call.rehearsal, call.faking = True, faking
+    try:
+        with contextlib.suppress(EndOfRehearsal):
+            manager.make(call, function, args, kwargs)
+    finally:
+        with torch.no_grad():
+            while call.undo:
+                tensor, before = call.undo.pop()
+                tensor.copy_(before)
+            for weight, before in call.weights or ():
+                if not weight.cpu().equal(before):
+                    weight.copy_(before)
+    return call
 
+
+def rehearse(model: nn.Module, manager: Manager, example: Example, mode: str | None) -> Call:
+    """Capture the example's call in this mode. If the model refuses it, raise a ValueError."""
     if example.hollow:  # enough for one whole graph, which is planned without being run
         with untouched(model), in_mode(model, mode), contextlib.suppress(Exception):
-            call = manager.rehearse(model, function, (*first, *example.args), example.kwargs)
+            call = rehearse_call(manager, model, example.args, example.kwargs)
             if call.whole:
                 return call
         example = example.filled()
 
     def attempt() -> Call:
         try:
-            return manager.rehearse(model, function, (*first, *example.args), example.kwargs)
+            return rehearse_call(manager, model, example.args, example.kwargs)
         except _BAD_INPUT:
             # The model's own hooks may be counting calls, so they run only if it needs them.
             if (
                 hooked := compat.callers.through_pre_hooks(model, example.args, example.kwargs)
             ) is None:
                 raise
-        return manager.rehearse(model, function, (*first, *hooked[0]), hooked[1])
+        return rehearse_call(manager, model, *hooked)
 
     with untouched(model), in_mode(model, mode):
         try:

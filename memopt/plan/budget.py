@@ -38,6 +38,10 @@ class Budget:
             )
         raise ValueError(f"budget must be {_FORMS}; got {budget!r}")
 
+    @property
+    def is_min(self) -> bool:
+        return math.isinf(self.slowdown)
+
     def limit(self, eager_bytes: int) -> int | None:
         return self.nbytes if self.fraction is None else int(self.fraction * eager_bytes)
 

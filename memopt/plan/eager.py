@@ -5,10 +5,13 @@ every tensor freed as soon as Python could possibly let go of it.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
-from ..ir import Op, Pattern, Program, Storage
+from ..ir import Op, Storage
 from .cost import Costs
-from .problem import whole_step
+from .machine import Machine
+from .problem import problems
+from .step import Footprint, Pruned, gradient_bytes
 from .timeline import Timeline, expand
 
 
@@ -17,10 +20,30 @@ class _NoWorkspace(Costs):
         return 0
 
 
-def eager_timeline(plain: Program, pattern: Pattern) -> Timeline:
-    problem = next(whole_step(plain, pattern, _NoWorkspace(plain.device, False), inplace=True))
+def eager_timeline(eager: Pruned, machine: Machine) -> Timeline:
+    problem = next(problems(eager, _NoWorkspace(machine), inplace=True))
     problem = dataclasses.replace(problem, ops=_holding_arguments(problem.ops))
     return Timeline(problem, expand(problem, ()), outputs_held=False)
+
+
+def eager_footprint(eager: Pruned, machine: Machine) -> Footprint:
+    timeline, program = eager_timeline(eager, machine), eager.full
+    across = (life for life in timeline.lives if life.start < timeline.boundary < life.stop)
+    saved = sum(life.size for life in across if not life.role)
+    # An input that gets a gradient was made by an earlier graph, and is part of the step.
+    made = (program.inputs[r.position].storage for r in program.receivers if r.is_input)
+    saved += sum(s.nbytes for s in made if s in program.eager_saves - program.parameters)
+    return Footprint(timeline.peak, saved, gradient_bytes(program))
+
+
+def eager_peak(footprints: Sequence[Footprint]) -> int:
+    peak, before, after = 0, 0, sum(each.gradients for each in footprints)
+    for each in footprints:
+        after -= each.gradients
+        # A graph's own peak may come in forward, before there are any gradients.
+        peak = max(peak, before + each.peak, before + each.saved + after)
+        before += each.saved
+    return peak
 
 
 def _holding_arguments(ops: tuple[Op, ...]) -> tuple[Op, ...]:

@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
-from ..ir import Form, Op, Storage, View
+from ..ir import Form, Op, OpKind, Storage
 from ..kernels.tiling import power_of_two
-from ..rewrite import transfers
+from ..ops import transfers
 from .problem import Problem
 from .timeline import Life, Timeline
 
 _SMALLEST = 1 << 20
+_HOST = torch.device("cpu", 0)  # with an index, so that it is never the device being planned
 _MARGIN = 1.3  # on a transfer's time, since the times of ops are only estimates
 
 
@@ -41,8 +42,7 @@ def park(timeline: Timeline, host_bytes: int, stall: bool = False) -> Problem | 
         storage, made = life.storage, slots[life.start].base
         left = max(slots[use].base for use in life.uses if use < timeline.boundary)
         needed = min(slots[use].base for use in life.uses if use > timeline.boundary)
-        wait = storage.nbytes / problem.costs.link_bytes_per_second
-        seconds = _MARGIN * wait
+        seconds = _MARGIN * (storage.nbytes / problem.costs.roofline.link_bytes_per_second)
         arrives, leaves = (
             max(sent, clock[made + 1]) + seconds,
             min(fetched, clock[needed]) - seconds,
@@ -56,7 +56,7 @@ def park(timeline: Timeline, host_bytes: int, stall: bool = False) -> Problem | 
             continue
         sent, fetched = arrives, leaves
         host_bytes -= power_of_two(storage.nbytes)  # the pinned allocator rounds up so
-        *ops, fetches[storage] = _transfers(storage, slots[life.start].op, wait, stall)
+        *ops, fetches[storage] = _transfers(storage, slots[life.start].op, stall)
         for op, place in zip(ops, (made, freed_after, fetched_after, needed - 1)):
             after.setdefault(place, []).append(op)
     if not fetches:
@@ -65,7 +65,7 @@ def park(timeline: Timeline, host_bytes: int, stall: bool = False) -> Problem | 
     sequence: list[Op] = []
     for base, op in enumerate(problem.ops):
         for each in (op, *after.get(base, ())):
-            if each.body is transfers.finish_offload:
+            if each.kind.run is transfers.FINISH_OFFLOAD.run and not each.backward:
                 parked[each.reads[1]] = len(sequence)
             sequence.append(each)
     program = dataclasses.replace(
@@ -89,44 +89,24 @@ def _saved(timeline: Timeline) -> list[Life]:
     ]
 
 
-def _transfers(storage: Storage, writer: Op, wait: float, stall: bool) -> list[Op]:
+def _transfers(storage: Storage, writer: Op, stall: bool) -> list[Op]:
     """Start and finish of the way out, and of the way back; then a fetch that does not overlap."""
-
-    def flat(of: Storage) -> View:
-        return View(of, torch.uint8, (storage.nbytes,), (1,))
-
-    host = Storage(f"{storage.name}@host", storage.nbytes, torch.device("cpu"))
+    host = Storage(f"{storage.name}@host", storage.nbytes, _HOST)
     arriving = dataclasses.replace(storage)
 
-    def op(
-        name: str, body: Any, reads: tuple[Storage, ...], out: Storage | None, **fields: Any
-    ) -> Op:
-        form = Form.FILLS if out and out is not host else Form.ALLOCATES
-        fields = {"backward": name == "prefetch", "once": True, "effect": True} | fields
-        writes = (out,) if out else ()
-        return Op(
-            name,
-            form,
-            body,
-            reads,
-            writes,
-            writer.origin,
-            args=tuple(map(flat, reads)),
-            results=tuple(map(flat, writes)),
-            **fields,
-        )
+    def op(kind: OpKind, reads: tuple[Storage, ...], *writes: Storage, **fields: Any) -> Op:
+        args, results = (tuple(s.flat(torch.uint8) for s in each) for each in (reads, writes))
+        back = kind.form is Form.FILLS
+        name = "prefetch" if back else "offload"
+        return Op(name, kind, reads, writes, writer.origin, back, args, results=results, **fields)
+
+    def finish(kind: OpKind) -> OpKind:
+        return transfers.stalling(kind) if stall else kind
 
     return [
-        op("offload", transfers.start_offload, (storage,), host, waits=0.0),
-        op("offload", transfers.finish_offload, (host, storage), None, waits=wait * stall),
-        op("prefetch", transfers.start_prefetch, (host,), arriving, waits=0.0),
-        op(
-            "prefetch",
-            transfers.finish_prefetch,
-            (host, arriving),
-            storage,
-            waits=wait * stall,
-            continues=arriving,
-        ),
-        op("prefetch", transfers.fetch, (host,), storage, waits=wait, once=False, effect=False),
+        op(transfers.START_OFFLOAD, (storage,), host),
+        op(finish(transfers.FINISH_OFFLOAD), (host, storage)),
+        op(transfers.START_PREFETCH, (host,), arriving),
+        op(finish(transfers.FINISH_PREFETCH), (host, arriving), storage, continues=arriving),
+        op(transfers.FETCH, (host,), storage),
     ]

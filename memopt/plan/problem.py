@@ -2,14 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ..ir import Form, Op, Origin, Pattern, Program, Storage
-from ..rewrite import nests, prune
-from ..rewrite.staging import stage_gradients
+from ..ir import RETURN, Form, Op, Origin, Program, Schedule, Storage
 from .cost import Costs
-from .variants import variants
+from .staging import stage_gradients
+from .step import Pruned
 
 
 class Recipes:
@@ -33,12 +33,12 @@ class Recipes:
 
     def _make(self, storage: Storage) -> Op | None:
         op = self.writers.get(storage)
-        if op is None or op.once or storage.replaces:
+        if op is None or not op.kind.recomputable or storage.replaces:
             return None
         if op.form is Form.LOOP and len(op.writes) > 1:
             # Its other results are inputs now: layer norm is redone from its kept statistics.
-            nest = nests.needed_for(op.body, [storage], set(op.writes) - {storage})
-            op = nests.as_op(op, nest, [storage])
+            nest = op.nest.needed_for([storage], set(op.writes) - {storage})
+            op = op.with_nest(nest, [storage])
         return None if self.off_limits.intersection(op.reads) else op
 
 
@@ -60,8 +60,10 @@ class Problem:
     def size(self, storage: Storage) -> int:
         """Bytes that it takes on the device being planned."""
         if storage not in self._sizes:
-            here = storage.device == self.costs.device
-            self._sizes[storage] = here * (storage.nbytes + -storage.nbytes % self.costs.alignment)
+            here = storage.device == self.program.device
+            self._sizes[storage] = here * (
+                storage.nbytes + -storage.nbytes % self.costs.roofline.alignment
+            )
         return self._sizes[storage]
 
 
@@ -69,29 +71,32 @@ def _returns(reads: Iterable[Storage], program: Program) -> Op:
     delivered = {s for op in program.ops if op.form is Form.DELIVERS for s in op.writes}
     tangents = tuple(v.storage for v in program.tangents.values() if v.storage not in delivered)
     reads = tuple(dict.fromkeys(reads))
-    return Op(
-        "return", Form.RETURNS, None, reads, tangents, Origin(), False, once=True, effect=True
-    )
+    return Op("return", RETURN, reads, tangents, Origin(), False)
 
 
 def _backward_reads(program: Program) -> dict[Storage, None]:
     return dict.fromkeys(s for op in program.ops[program.boundary :] for s in op.reads)
 
 
-def whole_step(full: Program, pattern: Pattern, costs: Costs, inplace: bool) -> Iterator[Problem]:
-    """Forward, and the backward of one pattern of tangents, in each form worth trying."""
-    pruned, recipes = prune.for_tangents(full, pattern), Recipes(full)
-    kept = _out_of_reach(full, prune.drop_unused(pruned), recipes)
-    plain = prune.drop_unused(pruned, also=kept)
-    for program in variants(plain, costs, kept):
+def problems(
+    pruned: Pruned,
+    costs: Costs,
+    inplace: bool,
+    tiled_forms: Callable[..., Iterable[Program]] = lambda *_: (),
+) -> Iterator[Problem]:
+    """Forward and the expected backward, as they are and then in each tiled form."""
+    full, recipes = pruned.full, Recipes(pruned.full)
+    kept = _out_of_reach(full, pruned.expected.without_unused(), recipes)
+    plain = pruned.expected.without_unused(also=kept)
+    for program in itertools.chain([plain], tiled_forms(plain, kept, costs.workspace)):
         own = recipes
         if program is not plain:
             new = set(program.ops[: program.boundary]) - set(plain.ops)
             own = recipes.written_by(op for op in program.ops if op in new)
             if not _out_of_reach(full, program, recipes).keys() <= kept.keys():
                 continue
-        if costs.graph_bytes:
-            program = stage_gradients(program, costs.graph_bytes)
+        if costs.cuda_graph_bytes:
+            program = stage_gradients(program, costs.cuda_graph_bytes)
         returns = _returns([*(view.storage for view in program.outputs), *kept], program)
         ops = (*program.ops[: program.boundary], returns, *program.ops[program.boundary :])
         given = frozenset(view.storage for view in program.inputs)
@@ -114,13 +119,13 @@ def _out_of_reach(full: Program, pruned: Program, recipes: Recipes) -> dict[Stor
 
 
 def backward_only(
-    full: Program, pattern: Pattern, forward: Problem, saved: Collection[Storage]
+    pruned: Pruned, forward: Schedule, saved: Collection[Storage], costs: Costs, inplace: bool
 ) -> Problem:
     """A backward that leaves what forward saved as it is, so that another can follow."""
-    pruned = prune.drop_unused(prune.for_tangents(full, pattern))
-    program = dataclasses.replace(pruned, ops=pruned.ops[pruned.boundary :], outputs=())
+    both = pruned.expected.without_unused()
+    program = dataclasses.replace(both, ops=both.ops[both.boundary :], outputs=())
     given = frozenset([*(view.storage for view in program.inputs), *saved])
-    ops = (_returns((), program), *program.ops)
-    costs = dataclasses.replace(forward.costs, graph_bytes=0)
-    recipes = Recipes(full).written_by(forward.recipes.writers[s] for s in forward.parked)
-    return Problem(program, ops, recipes, costs, given, inplace=forward.inplace)
+    recipes = Recipes(pruned.full).written_by(forward.fetches)
+    return Problem(
+        program, (_returns((), program), *program.ops), recipes, costs, given, inplace=inplace
+    )

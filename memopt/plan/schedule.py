@@ -1,31 +1,16 @@
 """Tidy a candidate into the Schedule that will run."""
 
-from ..ir import Form, Op, Schedule, Step, Storage, Tensor
-from ..rewrite import nests
+from ..ir import Form, Instruction, Lifetime, Op, Schedule, Storage, needed_ops
 from .problem import Problem
 from .timeline import Drop, Life, Slot, Timeline, expand
 
 
 def schedule(problem: Problem, drops: frozenset[Drop]) -> Schedule:
-    slots = _deliver_late(problem, _without_waste(expand(problem, drops)))
-    return freeze(Timeline(problem, slots))
-
-
-def _without_waste(slots: list[Slot]) -> list[Slot]:
-    """Do not compute what is dropped before anyone reads it."""
-    needed: set[Storage] = set()
-    kept = []
-    for slot in reversed(slots):
-        op = slot.op
-        wanted = [s for s in op.writes if s in needed or s.replaces]
-        if not (wanted or op.effect):
-            continue
-        needed.difference_update(op.writes)
-        if op.form is Form.LOOP and len(wanted) < len(op.writes):
-            op = nests.as_op(op, nests.needed_for(op.body, wanted), wanted)
-        needed.update(op.reads)
-        kept.append(slot._replace(op=op))
-    return kept[::-1]
+    backwards = expand(problem, drops)[::-1]
+    # What is dropped before anyone reads it is not computed.
+    ops = needed_ops((slot.op for slot in backwards), (), tidy=True)
+    slots = [slot._replace(op=op) for slot, op in zip(backwards, ops) if op is not None]
+    return freeze(Timeline(problem, _deliver_late(problem, slots[::-1])))
 
 
 def _deliver_late(problem: Problem, slots: list[Slot]) -> list[Slot]:
@@ -33,7 +18,7 @@ def _deliver_late(problem: Problem, slots: list[Slot]) -> list[Slot]:
     program = problem.program
 
     def is_input(op: Op) -> bool:
-        return program.receivers[op.body].is_input
+        return program.receivers[op.receiver].is_input
 
     last_read: dict[Storage, int] = {}
     places = []
@@ -42,7 +27,7 @@ def _deliver_late(problem: Problem, slots: list[Slot]) -> list[Slot]:
         if op.form is not Form.DELIVERS:
             last_read |= {storage: now for storage in op.reads if storage not in last_read}
         elif is_input(op):
-            given = program.inputs[program.receivers[op.body].position].storage
+            given = program.inputs[program.receivers[op.receiver].position].storage
             place = max(last_read.get(given, now), last_read.get(op.reads[0], now))
         else:  # backward pauses here until autograd answers, so nothing may be held across it
             last_read = {}
@@ -52,24 +37,32 @@ def _deliver_late(problem: Problem, slots: list[Slot]) -> list[Slot]:
 
 def freeze(timeline: Timeline) -> Schedule:
     slots, problem = timeline.slots, timeline.problem
-    tensors: dict[Life, Tensor] = {}
-    born: dict[int, dict[Storage, Tensor]] = {}
+    lifetimes: dict[Life, Lifetime] = {}
+    born: dict[int, dict[Storage, Lifetime]] = {}
     for life in timeline.lives:
         op = slots[life.start].op
         role = life.role or ("gradient" if op.backward else "activation")
         ours = not life.role and life.size > 0 and op.form is not Form.ALLOCATES
-        overwrites = tensors[life.overwrites] if life.overwrites else None
-        tensors[life] = Tensor(
-            life.storage, life.start, life.stop, op.origin, role, ours, overwrites
+        overwrites = lifetimes[life.overwrites] if life.overwrites else None
+        lifetimes[life] = Lifetime(
+            life.storage, life.size, life.start, life.stop, op.origin, role, ours, overwrites
         )
-        born.setdefault(life.start, {})[life.storage] = tensors[life]
+        born.setdefault(life.start, {})[life.storage] = lifetimes[life]
 
-    current: dict[Storage, Tensor] = {}
-    steps = []
+    current: dict[Storage, Lifetime] = {}
+    instructions = []
     for now, (op, _, recomputed) in enumerate(slots):
         reads = {storage: current[storage] for storage in op.reads if storage in current}
-        current.update(born.get(now, {}))
-        steps.append(Step(op, reads, born.get(now, {}), int(timeline.workspace[now]), recomputed))
+        current.update(writes := born.get(now, {}))
+        workspace, in_triton = int(timeline.workspace[now]), problem.costs.in_triton(op)
+        instructions.append(Instruction(op, reads, writes, workspace, recomputed, in_triton))
     return Schedule(
-        problem.program, tuple(steps), timeline.boundary, tuple(tensors.values()), timeline.seconds
+        problem.program,
+        tuple(instructions),
+        timeline.boundary,
+        tuple(lifetimes.values()),
+        timeline.seconds,
+        problem.given,
+        problem.kept,
+        tuple(problem.recipes.writers[storage] for storage in problem.parked),
     )

@@ -31,7 +31,7 @@ class Point(NamedTuple):
     problem: Problem
     drops: frozenset[Drop]
     peak: int
-    saved: int  # bytes alive when forward returns
+    saved: int  # bytes that forward leaves for backward
     seconds: float
 
 
@@ -57,41 +57,36 @@ def frontier(
     """With `save_least`, what forward leaves comes before the peak, as other graphs follow."""
     drops = required_drops(problem)
     timeline = simulate(problem, drops)
-    ballast = timeline.peak if save_least else 0
+    surcharge = timeline.peak if save_least else 0  # on the return, to make it look like the peak
     smallest, slowest = timeline.peak * _NEGLIGIBLE, timeline.seconds * slowdown
     best, best_drops, best_timeline = math.inf, drops, timeline
     barred: set[Drop] = set()
     moves: list[_Move] = []  # since the best
     stalled = retreats = 0
-    haste = min(6, max(1, len(problem.ops) / 2000))  # fewer rounds where each is long
+    coarseness = min(6, max(1, len(problem.ops) / 2000))  # fewer rounds where each is long
     while True:
         memory = timeline.memory.copy()
-        memory[timeline.boundary] += ballast
+        memory[timeline.boundary] += surcharge
         if memory.max() < best and timeline.seconds <= slowest:
             best, best_drops, best_timeline, moves, stalled = memory.max(), drops, timeline, [], 0
-            yield Point(
-                problem,
-                drops,
-                timeline.peak,
-                int(timeline.memory[timeline.boundary]),
-                timeline.seconds,
-            )
+            saved = int(timeline.memory[timeline.boundary]) if problem.program.tangents else 0
+            yield Point(problem, drops, timeline.peak, saved, timeline.seconds)
         peak_base = timeline.slots[int(memory.argmax())].base
         chosen = _Round(timeline, drops, barred, smallest).choose(
-            memory, 0 if stalled > 1 else _STRIDE * haste
+            memory, 0 if stalled > 1 else _STRIDE * coarseness
         )
         stalled += 1
         if chosen and stalled <= _PATIENCE and timeline.seconds <= slowest:
             moves += chosen
             drops = drops.union(*(move.drops for move in chosen))
             timeline = simulate(problem, drops)
-        elif moves and retreats < _RETREATS / haste:
-            guilty = [move for move in moves if move.recomputed_at == peak_base] or moves[:1]
-            barred.update(move.drops[0] for move in guilty)
+        elif moves and retreats < _RETREATS / coarseness:
+            to_blame = [move for move in moves if move.recomputed_at == peak_base] or moves[:1]
+            barred.update(move.drops[0] for move in to_blame)
             drops, timeline, moves, stalled = best_drops, best_timeline, [], 0
             retreats += 1
-        elif ballast:
-            ballast, best, drops, timeline = 0, best_timeline.peak, best_drops, best_timeline
+        elif surcharge:
+            surcharge, best, drops, timeline = 0, best_timeline.peak, best_drops, best_timeline
             moves, stalled = [], 0
         else:
             return

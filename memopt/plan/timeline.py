@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir import Form, Op, Storage
+from ..ir import Form, Op, Storage, live_bytes
 from .problem import Problem
 
 Drop = tuple[Storage, int]
@@ -22,7 +22,7 @@ class Slot(NamedTuple):
 
 
 class Life:
-    """A storage from one write to the last read of it."""
+    """A Lifetime while it is being worked out."""
 
     __slots__ = ("overwrites", "role", "size", "start", "stop", "storage", "uses")
 
@@ -93,19 +93,17 @@ class Timeline:
 
         for new, old in overwriting:
             # A collective's result may be its input under another name, so it is left alone.
-            ours = not old.role and not slots[old.start].op.once
+            ours = not old.role and slots[old.start].op.kind.recomputable
             if ours and old.stop == new.start + 1 and new.overwrites is None:
                 new.overwrites, old.stop = old, new.start
 
-        changes = [0] * (len(slots) + 1)
         for life in self.lives:
             if life.role == "result" or (life.role == "output" and outputs_held):
                 life.stop = len(slots)
-            changes[life.start] += life.size
-            changes[life.stop] -= life.size
+        spans = ((life.start, life.stop, life.size) for life in self.lives)
         costs = problem.costs
         self.workspace = np.array([costs.workspace(slot.op) for slot in slots], dtype=np.int64)
-        self.memory = np.cumsum(changes[:-1], dtype=np.int64) + self.workspace
+        self.memory = live_bytes(spans, len(slots)) + self.workspace
         self.seconds = costs.total_seconds([slot.op for slot in slots])
 
     @property

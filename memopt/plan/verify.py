@@ -2,7 +2,7 @@
 
 import bisect
 
-from ..ir import Form, Op, Step, Storage, Tensor
+from ..ir import Form, Instruction, Lifetime, Op, Storage
 from .plan import Plan
 
 
@@ -10,89 +10,91 @@ class InvalidPlan(AssertionError):
     """A fault in memopt's planner."""
 
 
-def _ranges(plan: Plan) -> dict[Tensor, tuple[int, int]]:
+def _ranges(plan: Plan) -> dict[Lifetime, tuple[int, int]]:
     """The bytes of the arena that each of its tensors takes."""
     schedule = plan.schedule
-    ranges: dict[Tensor, tuple[int, int]] = {}
+    ranges: dict[Lifetime, tuple[int, int]] = {}
     for buffer in plan.buffers:
-        for tensor in buffer.tenants:
+        for life in buffer.tenants:
             if (
-                tensor.storage.nbytes > buffer.nbytes
+                life.storage.nbytes > buffer.nbytes
                 or buffer.offset + buffer.nbytes > plan.arena_bytes
             ):
-                raise InvalidPlan(f"{tensor} does not fit buffer {buffer.key}, or that the arena")
-            if tensor in ranges or schedule.steps[tensor.start].op.form is Form.ALLOCATES:
-                raise InvalidPlan(f"{tensor} has two homes")
-            ranges[tensor] = (buffer.offset, buffer.offset + tensor.storage.nbytes)
+                raise InvalidPlan(f"{life} does not fit buffer {buffer.key}, or that the arena")
+            if life in ranges or schedule.instructions[life.start].op.form is Form.ALLOCATES:
+                raise InvalidPlan(f"{life} has two homes")
+            ranges[life] = (buffer.offset, buffer.offset + life.storage.nbytes)
     return ranges
 
 
 def verify(plan: Plan) -> None:
-    schedule, given = plan.schedule, plan.problem.given
+    schedule, given = plan.schedule, plan.schedule.given
     ranges = _ranges(plan)
-    occupants: list[tuple[int, int, Tensor]] = []  # disjoint, by offset
-    intact: dict[Storage, Tensor] = {}
-    destroyed_by: dict[Tensor, Tensor] = {}
-    handed_over: set[Tensor] = set()
+    occupants: list[tuple[int, int, Lifetime]] = []  # disjoint, by offset
+    intact: dict[Storage, Lifetime] = {}
+    destroyed_by: dict[Lifetime, Lifetime] = {}
+    handed_over: set[Lifetime] = set()
     outputs = {view.storage for view in schedule.program.outputs}
-    for now, step in enumerate(schedule.steps):
-        for storage in step.op.reads:
-            tensor = step.reads.get(storage)
-            if tensor is None and storage in given:
+    for now, instruction in enumerate(schedule.instructions):
+        for storage in instruction.op.reads:
+            life = instruction.reads.get(storage)
+            if life is None and storage in given:
                 if now > schedule.boundary and storage in schedule.program.off_limits:
-                    raise InvalidPlan(f"step {now} reads {storage}, which may have changed")
+                    raise InvalidPlan(f"instruction {now} reads {storage}, which may have changed")
                 continue
-            if tensor is None or intact.get(storage) is not tensor or now > tensor.stop:
-                raise InvalidPlan(f"step {now} reads {storage}, which is not there")
-            if tensor in destroyed_by:
+            if life is None or intact.get(storage) is not life or now > life.stop:
+                raise InvalidPlan(f"instruction {now} reads {storage}, which is not there")
+            if life in destroyed_by:
                 raise InvalidPlan(
-                    f"step {now} reads {tensor}, overwritten by {destroyed_by[tensor]}"
+                    f"instruction {now} reads {life}, overwritten by {destroyed_by[life]}"
                 )
-            returned = step.op.form is Form.RETURNS and storage in outputs
-            if returned or step.op.form is Form.DELIVERS:
-                handed_over.add(tensor)
-                if tensor in ranges:
-                    raise InvalidPlan(f"{tensor} goes to the caller, but lives in the arena")
+            returned = instruction.op.form is Form.RETURNS and storage in outputs
+            if returned or instruction.op.form is Form.DELIVERS:
+                handed_over.add(life)
+                if life in ranges:
+                    raise InvalidPlan(f"{life} goes to the caller, but lives in the arena")
 
-        for tensor in step.writes.values():
-            continued = step.reads[step.op.continues] if step.op.continues else None
-            if continued and (tensor.overwrites, ranges.get(tensor)) != (
+        for life in instruction.writes.values():
+            continued = (
+                instruction.reads[instruction.op.continues] if instruction.op.continues else None
+            )
+            if continued and (life.overwrites, ranges.get(life)) != (
                 continued,
                 ranges.get(continued),
             ):
-                raise InvalidPlan(f"{tensor} does not take over the memory of {continued}")
-            victims = [tensor.overwrites] if tensor.overwrites else []
-            if tensor in ranges:
-                start, stop = ranges[tensor]
+                raise InvalidPlan(f"{life} does not take over the memory of {continued}")
+            victims = [life.overwrites] if life.overwrites else []
+            if life in ranges:
+                start, stop = ranges[life]
                 first = bisect.bisect_right(occupants, start, key=lambda each: each[1])
                 last = bisect.bisect_left(occupants, stop, key=lambda each: each[0])
                 victims += [each[2] for each in occupants[first:last]]
-                occupants[first:last] = [(start, stop, tensor)]
+                occupants[first:last] = [(start, stop, life)]
             for victim in victims:
-                _check_overwrite(step, tensor, victim, ranges, handed_over)
-                destroyed_by[victim] = tensor
-            intact[tensor.storage] = tensor
-            if step.op.form in (Form.RETURNS, Form.DELIVERS):
-                handed_over.add(tensor)
+                _check_overwrite(instruction, life, victim, ranges, handed_over)
+                destroyed_by[victim] = life
+            intact[life.storage] = life
+            if instruction.op.form in (Form.RETURNS, Form.DELIVERS):
+                handed_over.add(life)
     _check_effects(plan)
 
 
 def _check_overwrite(
-    step: Step,
-    tensor: Tensor,
-    victim: Tensor,
-    ranges: dict[Tensor, tuple[int, int]],
-    theirs: set[Tensor],
+    instruction: Instruction,
+    life: Lifetime,
+    victim: Lifetime,
+    ranges: dict[Lifetime, tuple[int, int]],
+    theirs: set[Lifetime],
 ) -> None:
     if victim in theirs:
-        raise InvalidPlan(f"{tensor} overwrites {victim}, which is the caller's")
-    if victim in step.writes.values():
-        raise InvalidPlan(f"{tensor} and {victim} are written to the same place by one op")
-    if victim in step.reads.values():
-        allowed = (tensor.storage, victim.storage) in step.op.reuses
-        allowed = allowed or victim.storage is step.op.continues
-        if not allowed or ranges.get(tensor) != ranges.get(victim):
-            raise InvalidPlan(f"{tensor} overwrites {victim} while {step.op.name} reads it")
+        raise InvalidPlan(f"{life} overwrites {victim}, which is the caller's")
+    if victim in instruction.writes.values():
+        raise InvalidPlan(f"{life} and {victim} are written to the same place by one op")
+    if victim in instruction.reads.values():
+        allowed = (life.storage, victim.storage) in instruction.op.reuses
+        allowed = allowed or victim.storage is instruction.op.continues
+        if not allowed or ranges.get(life) != ranges.get(victim):
+            raise InvalidPlan(f"{life} overwrites {victim} while {instruction.op.name} reads it")
 
 
 def _check_effects(plan: Plan) -> None:
@@ -104,6 +106,6 @@ def _check_effects(plan: Plan) -> None:
             tuple(s for s in op.writes if s.replaces or op.form is not Form.LOOP) for op in ordered
         ]
 
-    ops = [step.op for step in plan.schedule.steps]
+    ops = [instruction.op for instruction in plan.schedule.instructions]
     if effects(ops) != effects(list(plan.schedule.program.ops)):
         raise InvalidPlan("an op with an effect is repeated, missing or out of order")

@@ -10,9 +10,9 @@ from torch import nn
 
 from ..compat.tensors import tensor_leaves
 from ..driver.examples import capacity
+from ..ir.strides import dense, order_of
 from ..plan.budget import Budget
 from ..sizes import format_bytes, parse_bytes, parse_percent
-from ..strides import dense, order_of
 from . import meter, optimizers
 from .optimizers import OptimizerLike
 from .profiling import plan_without_running, resident_bytes
@@ -115,20 +115,20 @@ def _bytes_needed(request: Request, optimizer: optimizers.OptimizerMemory, batch
             raise
         return math.inf  # in the forward of a model that needs real values
     # Not so for a fraction, which a small batch may miss and a larger one meet.
-    if Budget.parse(request.options["budget"]).nbytes and planning.shortfall:
+    if Budget.parse(request.options["budget"]).nbytes and planning.forecast.shortfall:
         return math.inf
-    step = planning.peak if planning.graphs else 0
-    if planning.call.eager:  # the plans do not cover it, so count on no saving at all
+    step = planning.forecast.peak_bytes
+    if planning.forecast.eager:  # the plans do not cover it, so count on no saving at all
         subject = request.subject(True, resize)
         try:
             with request.running(subject):
                 step = max(step, record_step(subject).peak)
         except NeedsData:
-            reason = next(iter(planning.call.eager))
+            reason = next(iter(planning.forecast.eager))
             raise ValueError(f"The model's memory cannot be planned, since {reason}") from None
     step = max(step, optimizer.update)
     if request.device.type == "cuda":
-        waste = max((graph.plan.waste_bytes for graph in planning.graphs), default=0)
+        waste = max((plan.waste_bytes for plan in planning.forecast.plans), default=0)
         step += max(int(_RESERVED_SHARE * step), waste) + _RESERVED_BYTES
     return step + sum(resident_bytes(request, planning.subject, optimizer.state).values())
 

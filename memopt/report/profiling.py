@@ -80,9 +80,9 @@ class Profiler:
                 measured = self._attempt("memopt", self._measure_memopt)
             planning, figures = measured or (self._dry_planning, ())
             eager_trace = eager_trace or self._rough_eager(planning)
-            trace = planning.trace() if planning.graphs else eager_trace
+            trace = planning.trace() if planning.forecast.plans else eager_trace
             self.announce("Planning for other budgets")
-            tradeoffs = planning.tradeoffs() if planning.graphs else []
+            tradeoffs = planning.tradeoffs() if planning.forecast.plans else []
         subject = planning.subject
         if isinstance(request.input_size, int):
             self.notes.append("An int input_size names no batch, so this is for a batch of 2.")
@@ -121,7 +121,7 @@ class Profiler:
         return trace
 
     def _rough_eager(self, planning: Planning) -> Trace:
-        if not planning.graphs:
+        if not planning.forecast.plans:
             raise BadInput(
                 "The model depends on the values of its tensors and none of it was captured, so "
                 "nothing can be predicted. Measure it, with a batch that fits"
@@ -159,8 +159,8 @@ class Profiler:
     def _plan_has_room(self) -> bool:
         """Whether the plan fits where eager does not. What it leaves out may need eager's peak."""
         planning = self._dry_planning
-        covered = planning.graphs and not planning.call.eager
-        return self._has_room("memopt", planning.peak if covered else math.inf)
+        covered = planning.forecast.plans and not planning.forecast.eager
+        return self._has_room("memopt", planning.forecast.peak_bytes if covered else math.inf)
 
     def _attempt(self, side: str, function: Callable[[], Any]) -> Any:
         """Its result, or None if nothing is to be run or it runs out of memory."""

@@ -11,9 +11,10 @@ from .. import api
 from ..compat.fake import NEEDS_DATA, FakeTensorMode, quiet
 from ..compat.tensors import tensor_leaves
 from ..driver import examples
+from ..driver.rehearsal import untouched
 from ..errors import BadInput
 from ..sizes import format_bytes
-from . import meter, plans, subject
+from . import meter, subject
 from .subject import Subject
 
 MODEL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
@@ -80,7 +81,7 @@ class Request:
         trains = self.options["mode"] == "training"
         with (
             torch.inference_mode(False) if trains else contextlib.nullcontext(),
-            plans.untouched(self.model),
+            untouched(self.model),
             subject.gradients_kept(self.model),
             quiet(),
         ):

@@ -2,7 +2,8 @@
 
 `lower` applies the rules, which break operators into loops; `fuse` merges neighbouring loops;
 `inline` repeats cheap arithmetic wherever that saves memory traffic; `bit_masks` shrinks what is
-saved; `prune` drops what is unused.
+saved. `patterns` cuts backward down to the outputs that get gradients, and `tile` offers
+forms of the program with smaller tensors.
 """
 
 from ..capture.joint import Joint
@@ -12,10 +13,9 @@ from .bit_masks import save_comparisons_as_bits
 from .fuse import fuse
 from .inline import inline
 from .lower import lower
-from .prune import drop_unused
 
 
 @collector_paused()  # it makes many small objects, and each sweep walks the whole fx graph
 def rewrite(joint: Joint) -> Program:
-    fused = drop_unused(inline(fuse(drop_unused(lower(joint)))))
-    return drop_unused(save_comparisons_as_bits(fused))
+    fused = inline(fuse(lower(joint).without_unused())).without_unused()
+    return save_comparisons_as_bits(fused).without_unused()

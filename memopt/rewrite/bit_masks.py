@@ -12,34 +12,16 @@ from typing import NamedTuple
 import torch
 
 from ..ir import Expr, Form, Nest, Op, Program, Ref, Statement, Storage, View
-from ..kernels.bits import PackBits, UnpackBits
-from . import nests
-from .builder import Builder
+from ..ops.base.builder import Builder
+from ..ops.bits import pack, unpack, worth_packing
+from .merge import covers
 
-SMALLEST = 1 << 16  # elements; fewer are not worth two launches
 _COMPARISONS = ("lt", "le", "gt", "ge")
 
 
 class _Test(NamedTuple):
     expr: Expr  # of input 0
     dtype: torch.dtype
-
-
-def pack(b: Builder, mask: Storage) -> View:
-    count = mask.nbytes // 8
-    bits = b.new((count,), torch.uint8)
-    b.kernel(PackBits(count), [View(mask, torch.int64, (count,), (1,))], [bits])
-    return bits
-
-
-def unpack(b: Builder, bits: View) -> Storage:
-    words = b.new(bits.shape, torch.int64)
-    b.kernel(UnpackBits(bits.numel), [bits], [words])
-    return words.storage
-
-
-def worth_packing(elements: int) -> bool:
-    return elements >= SMALLEST and not elements % 8
 
 
 def save_comparisons_as_bits(program: Program) -> Program:
@@ -60,19 +42,19 @@ def save_comparisons_as_bits(program: Program) -> Program:
             b.ops.append(op)
         elif op.backward:
             masks = {s: unpack(b, packed[s]) for s in op.reads if s in packed}
-            statements = tuple(_reading(masks, each) for each in op.body.statements)
-            b.ops.append(nests.as_op(op, Nest(op.body.shape, statements)) if masks else op)
+            statements = tuple(_reading(masks, each) for each in op.nest.statements)
+            b.ops.append(op.with_nest(Nest(op.nest.shape, statements)) if masks else op)
         else:
             tests = {}
-            for each in op.body.statements:
+            for each in op.nest.statements:
                 out, test = each.out, only.get(each.target)
                 count = each.target.nbytes // out.dtype.itemsize
-                whole = all(out.strides) and nests.covers(op.body.shape, out)
+                whole = all(out.strides) and covers(op.nest.shape, out)
                 if test and test.dtype == out.dtype and whole and worth_packing(count):
                     mask = Ref(b.new((count,), torch.bool).storage, torch.bool, *out[2:])
                     tests[each.target] = Statement(mask, test.expr, (out,))
-            nest = Nest(op.body.shape, (*op.body.statements, *tests.values()))
-            b.ops.append(nests.as_op(op, nest) if tests else op)
+            nest = Nest(op.nest.shape, (*op.nest.statements, *tests.values()))
+            b.ops.append(op.with_nest(nest) if tests else op)
             packed |= {storage: pack(b, each.target) for storage, each in tests.items()}
     return dataclasses.replace(program, ops=tuple(b.ops))
 
@@ -96,7 +78,7 @@ def _uses(op: Op) -> Iterator[tuple[Storage, _Test | None]]:
     if op.form is not Form.LOOP:
         yield from ((storage, None) for storage in op.reads)
         return
-    for statement in op.body.statements:
+    for statement in op.nest.statements:
         yield from walk(statement.expr, statement.inputs)
 
 

@@ -8,8 +8,7 @@ import dataclasses
 from collections.abc import Collection
 
 from ..ir import Form, Op, Program
-from . import nests
-from .builder import Builder
+from ..ops.base.builder import Builder
 from .fuse import fuse
 
 
@@ -19,7 +18,7 @@ def bypass(program: Program, features: Collection[int]) -> Program:
     tangents, b = dict(program.tangents), Builder(program.device)
     b.backward, b.name = True, "bypass"
     for op in program.ops[program.boundary :]:
-        receiver = program.receivers[op.body] if op.form is Form.DELIVERS else None
+        receiver = program.receivers[op.receiver] if op.form is Form.DELIVERS else None
         if receiver is None or receiver.is_input or receiver.position not in features:
             b.ops.append(_storing_all(op))
         else:
@@ -32,4 +31,4 @@ def bypass(program: Program, features: Collection[int]) -> Program:
 
 
 def _storing_all(op: Op) -> Op:
-    return nests.as_op(op, op.body) if op.form is Form.LOOP else op
+    return op.with_nest(op.nest) if op.form is Form.LOOP else op

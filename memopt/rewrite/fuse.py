@@ -9,9 +9,10 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ..ir import Form, Nest, Op, Program, Ref, Storage
-from . import nests
+from .merge import merge
 
 _NO_OBSTACLE = (Form.LOOP, Form.DELIVERS)
 
@@ -64,7 +65,10 @@ class _Fusion:
                 for storage, other in self.neighbours(group):
                     self.join(other.current(), group.current(), storage, position)
         remaining = sorted((g for g in groups if g.merged_into is None), key=lambda g: g.position)
-        return tuple(dataclasses.replace(g.op, name="+".join(g.names)) for g in remaining)
+        return tuple(
+            dataclasses.replace(g.op, name="+".join(g.names), fused=g.op.fused or len(g.names) > 1)
+            for g in remaining
+        )
 
     def neighbours(self, group: _Group) -> list[tuple[Storage, _Group]]:
         """Loops that write what this one reads, latest first; then those that read it too."""
@@ -85,13 +89,16 @@ class _Fusion:
             keeper, leaver = second, first
         else:
             return
-        links = [next(ref for ref in _refs(op.body) if ref.storage is link) for op in (a, b)]
+        links = [next(ref for ref in _refs(op.nest) if ref.storage is link) for op in (a, b)]
         if link not in a.writes and not all(links[0].strides + links[1].strides):
             return
-        merged = nests.merge(a.body, links[0], b.body, links[1])
+        merged = merge(a.nest, links[0], b.nest, links[1])
         if merged is not None:
-            checkpointed = a.checkpointed or b.checkpointed
-            keeper.op = nests.as_op(dataclasses.replace(a, checkpointed=checkpointed), merged)
+            marks: Any = {
+                "checkpointed": a.checkpointed or b.checkpointed,
+                "adds": a.adds or b.adds,
+            }
+            keeper.op = dataclasses.replace(a, **marks).with_nest(merged)
             keeper.names = tuple(dict.fromkeys(first.names + second.names))
             leaver.merged_into = keeper
 

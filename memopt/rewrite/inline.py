@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Collection
 
 from ..ir import Form, Nest, Op, Program, Ref, Statement, Storage
-from . import nests
+from .merge import merge
 
 
 def inline(program: Program) -> Program:
@@ -23,15 +23,15 @@ def inline(program: Program) -> Program:
     for op in program.ops:
         if op.form is Form.LOOP:
             forbidden = unsafe if op.backward else program.mutated
-            nest, own = op.body, op.writes
+            nest, own = op.nest, op.writes
             for storage in op.reads:
                 if storage in producers:
-                    choice = _Choice(producers[storage].body, nest, storage, fixed, read, forbidden)
+                    choice = _Choice(producers[storage].nest, nest, storage, fixed, read, forbidden)
                     if merged := choice.inlined():
                         nest = merged
                         if op.backward and not producers[storage].backward:
                             inlined |= choice.best_leaves(storage)
-            op = op if nest is op.body else nests.as_op(op, nest)
+            op = op if nest is op.nest else op.with_nest(nest)
             producers.update(dict.fromkeys(own, op))
             read.update(op.reads)
         ops.append(op)
@@ -53,7 +53,7 @@ class _Choice:
         self.producer, self.consumer, self.value = producer, consumer, value
         self.fixed, self.stored, self.forbidden = fixed, stored, forbidden
         self.made = {statement.target: statement for statement in producer.statements}
-        self.already_read = set(nests.reads_of(consumer)) - {value}
+        self.already_read = set(consumer.reads) - {value}
         self.leaves: dict[Storage, frozenset[Storage]] = {}
 
     def cost(self, leaves: Collection[Storage]) -> float:
@@ -82,7 +82,7 @@ class _Choice:
         if self.value in leaves:
             return None
         # The copies get names of their own, so that every storage still has one writer.
-        piece = nests.needed_for(self.producer, [self.value], leaves)
+        piece = self.producer.needed_for([self.value], leaves)
         names = {s.target: dataclasses.replace(s.target) for s in piece.statements}
 
         def renamed(statement: Statement, among: Collection[Storage]) -> Statement:
@@ -90,11 +90,9 @@ class _Choice:
                 new = ref.storage is not None and ref.storage in among and names[ref.storage]
                 return ref._replace(storage=new) if new else ref
 
-            return nests.with_refs(statement, rename)
+            return statement.with_refs(rename)
 
         first = Nest(piece.shape, tuple(renamed(s, names) for s in piece.statements))
         statements = tuple(renamed(s, [self.value]) for s in self.consumer.statements)
         link = link._replace(storage=names[self.value])
-        return nests.merge(
-            first, first.statements[-1].out, Nest(self.consumer.shape, statements), link
-        )
+        return merge(first, first.statements[-1].out, Nest(self.consumer.shape, statements), link)

@@ -4,6 +4,7 @@ The generator yields `(receiver, gradient)` as each is ready, or None while it w
 A stretch that a CUDA graph may replay is a function of its own.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +13,9 @@ from .. import compat
 from ..ir import Storage, View
 from ..kernels import launch
 from ..plan.plan import Plan
-from ..plan.stretches import stretches
 from . import arena
-from .cuda_graphs import Graphs
-from .steps import StepWriter, arena_name, dtype_written, flat_view
+from .cuda_graphs import CudaGraphs
+from .instructions import InstructionWriter, arena_name, dtype_written
 
 
 class Saved(NamedTuple):
@@ -26,7 +26,7 @@ class Saved(NamedTuple):
     offset: int
 
 
-class Writer(StepWriter):
+class Writer(InstructionWriter):
     def __init__(self, plan: Plan, given: Sequence[View]) -> None:
         super().__init__(plan, given)
         self.names |= {
@@ -35,31 +35,28 @@ class Writer(StepWriter):
             "device": self.device,
         }
         self.saved: dict[Storage, Saved] = {}
-        schedule = plan.schedule
-        self.stretches = {stretch.start: stretch for stretch in stretches(plan)}
+        self.stretches = {stretch.start: stretch for stretch in plan.stretches}
         self.definitions: list[str] = []
 
-        # A graph needs fixed addresses, so there the copies of small inputs follow the arena.
+        # A CUDA graph needs fixed addresses, so there the copies of small inputs follow the arena.
         self.arena_bytes = plan.arena_bytes
         self.snapshots: dict[Storage, int] = {}
-        for storage in plan.snapshots if self.stretches else ():
+        for storage, size in plan.snapshots.items() if self.stretches else ():
             if storage.device == self.device and storage.nbytes:
                 self.snapshots[storage] = self.arena_bytes
-                self.arena_bytes += plan.problem.size(storage)
+                self.arena_bytes += size
         self.in_backward = False
-        saved_inside = any(t.start < schedule.boundary < t.stop for t in self.offsets)
-        self.keeps_arena = saved_inside or bool(self.snapshots)
 
-    def steps(self, start: int, stop: int) -> None:
+    def instructions(self, start: int, stop: int) -> None:
         while start < stop:
             stretch = self.stretches.get(start)
             if stretch is None:
-                self.step(start)
+                self.write(start)
                 start += 1
                 continue
             outer, self.lines, self.dtypes = (self.lines, self.dtypes), [], set()
             for now in stretch:
-                self.step(now)
+                self.write(now)
             number, name = len(self.definitions), f"stretch{len(self.definitions)}"
             self.definitions.append(self.function(f"{name}(given, arena)", []))
             self.lines, self.dtypes = outer
@@ -78,15 +75,15 @@ class Writer(StepWriter):
     def opening(self) -> list[str]:
         blocks = () if self.in_backward else self.plan.blocks
         lines = [f"if arena is None: arena = lease({self.arena_bytes}, device, {blocks})"]
-        return lines + [f"replays = graphs.find(given, arena, {not self.in_backward})"] * bool(
-            self.stretches
-        )
+        if self.stretches:
+            lines.append(f"replays = cuda_graphs.find(given, arena, {not self.in_backward})")
+        return lines
 
     def take_snapshots(self) -> None:
         targets, sources = [], []
         for storage, offset in self.snapshots.items():
             name, holds = self.given[storage]
-            flat = flat_view(storage, holds.dtype)
+            flat = storage.flat(holds.dtype)
             self.saved[storage] = Saved(flat, None, offset)
             self.dtypes.add(holds.dtype)
             geometry = f"{flat.shape}, (1,)"
@@ -102,68 +99,72 @@ class Writer(StepWriter):
             copy = self.constant(compat.tensors.copy_each)
             self.lines.append(f"{copy}([{', '.join(targets)}], [{', '.join(sources)}])")
 
-    def forward(self, kept: frozenset[Storage]) -> str:
+    def forward(self) -> str:
         schedule = self.plan.schedule
-        self.steps(0, schedule.boundary)
+        self.instructions(0, schedule.boundary)
         self.take_snapshots()
-        returns, names = schedule.steps[schedule.boundary], list[str]()
-        for tensor in schedule.tensors:
-            needed = self.last_use[tensor] > schedule.boundary or (
-                returns.reads.get(tensor.storage) is tensor and tensor.storage in kept
+        self.current = returns = schedule.instructions[schedule.boundary]
+        names: list[str] = []
+        for life in schedule.lifetimes:
+            needed = self.last_use[life] > schedule.boundary or (
+                returns.reads.get(life.storage) is life and life.storage in schedule.kept
             )
-            if tensor.start >= schedule.boundary or not needed:
+            if life.start >= schedule.boundary or not needed:
                 continue
-            if tensor in self.offsets:
-                dtype = dtype_written(schedule.steps[tensor.start].op, tensor.storage)
-                self.saved[tensor.storage] = Saved(
-                    flat_view(tensor.storage, dtype), None, self.offsets[tensor]
-                )
+            if life in self.offsets:
+                dtype = dtype_written(schedule.instructions[life.start].op, life.storage)
+                self.saved[life.storage] = Saved(life.storage.flat(dtype), None, self.offsets[life])
             else:
-                self.saved[tensor.storage] = Saved(self.variables[tensor].holds, len(names), 0)
-                names.append(self.variables[tensor].name)
-        outputs = "".join(
-            f"{self.tensor(view, returns)}.detach(), " for view in schedule.program.outputs
-        )
-        self.lines.append(
-            f"return [{outputs}], [{', '.join(names)}], {'arena' if self.keeps_arena else None}"
-        )
+                self.saved[life.storage] = Saved(self.variables[life].holds, len(names), 0)
+                names.append(self.variables[life].name)
+        outputs = "".join(f"{self.tensor(view)}.detach(), " for view in schedule.program.outputs)
+        kept_arena = "arena" if self.plan.keeps_arena() else None
+        self.lines.append(f"return [{outputs}], [{', '.join(names)}], {kept_arena}")
         self.resume = [f"[{', '.join(names)}] = saved", "saved.clear()"]
         return self.function("forward(given, arena=None)", self.opening())
 
     def backward(self) -> str:
         schedule = self.plan.schedule
         self.lines, self.in_backward, self.moved_inputs = self.resume, True, self.snapshots
-        self.steps(schedule.boundary + 1, len(schedule.steps))
+        self.instructions(schedule.boundary + 1, len(schedule.instructions))
         self.lines += ["return", "yield"]
         return self.function("backward(given, saved, arena, tangents)", self.opening())
+
+    def source(self) -> str:
+        return self.forward() + self.backward() + "".join(self.definitions)
+
+
+def source(plan: Plan, kernels: bool = False) -> str:
+    """The Python that runs a plan, for reading. With `kernels`, their Triton source follows."""
+    text = Writer(plan, plan.schedule.program.inputs).source()
+    ops = (
+        each.op
+        for each in plan.schedule.instructions
+        if kernels and each.op.kind.in_triton(each.op)
+    )
+    functions = dict.fromkeys(op.kind.run(op)[0].launch().function for op in ops)
+    return "\n".join([text, *map(inspect.getsource, functions)])
 
 
 class Code(NamedTuple):
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     saved: Mapping[Storage, Saved]
-    graphs: Graphs
+    cuda_graphs: CudaGraphs
 
 
 def generate(plan: Plan, given: Sequence[View]) -> Code:
-    costs = plan.problem.costs
-    writer = Writer(plan, given)
-    source = writer.forward(plan.problem.kept) + writer.backward() + "".join(writer.definitions)
-    touched = {
-        s
-        for each in writer.stretches.values()
-        for now in each
-        for s in plan.schedule.steps[now].op.reads
-    }
-    touched |= plan.schedule.program.mutated
-    resident = [i for i, view in enumerate(given) if view.storage in touched]
-    graphs = Graphs(costs.device, resident, plan.pool_bytes)
-    names = writer.names | {"graphs": weakref.proxy(graphs)}
+    """Write a plan's code, and compile it and its kernels."""
+    writer, schedule = Writer(plan, given), plan.schedule
+    text, device = writer.source(), schedule.program.device
+    replayed = (schedule.instructions[now] for stretch in plan.stretches for now in stretch)
+    touched = schedule.program.mutated.union(*(each.op.reads for each in replayed))
+    resident = [index for index, view in enumerate(given) if view.storage in touched]
+    cuda_graphs = CudaGraphs(device, resident, plan.pool_bytes)
+    names = writer.names | {"cuda_graphs": weakref.proxy(cuda_graphs)}
     if writer.launches:
-        launch.preload(writer.launches.values(), costs.device.index)
-        names |= {
-            name: launch.bind(each, costs.device.index) for name, each in writer.launches.items()
-        }
-    exec(compile(source, "<memopt plan>", "exec"), names)
-    graphs.stretches = [names[f"stretch{number}"] for number in range(len(writer.definitions))]
-    return Code(names.pop("forward"), names.pop("backward"), writer.saved, graphs)
+        launch.preload(writer.launches.values(), device.index)
+        names |= {name: launch.bind(each, device.index) for name, each in writer.launches.items()}
+    exec(compile(text, "<memopt plan>", "exec"), names)
+    cuda_graphs.stretches = [names[f"stretch{number}"] for number in range(len(plan.stretches))]
+    return Code(names.pop("forward"), names.pop("backward"), writer.saved, cuda_graphs)

@@ -1,6 +1,6 @@
 """Replay stretches of a plan as CUDA graphs, where the host could not issue them fast enough.
 
-Graphs are captured for one arena address, one set of addresses of the model's tensors, and one set
+They are captured for one arena address, one set of addresses of the model's tensors, and one set
 of library flags. A call with any other simply runs the code, and is captured for if it comes again.
 """
 
@@ -15,8 +15,8 @@ import torch
 from .. import compat
 from ..collector import collector_paused
 from ..errors import MemoptWarning, first_line
-from ..plan.workspace import start_cublas
 from . import arena
+from .cublas import start_cublas
 from .cuda_driver import CudaGraph
 
 _MOST_CAPTURES = 6  # after that the addresses evidently keep changing
@@ -25,7 +25,7 @@ _MOST_SIGHTINGS = 64
 Replays = Sequence[Callable[[], None]]
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, device: torch.device, resident: Sequence[int], pool_bytes: int) -> None:
         """`resident` are the positions, among the inputs, of the tensors that stretches touch."""
         self.device, self.resident, self.pool_bytes = device, resident, pool_bytes

@@ -26,10 +26,10 @@ class Executable:
     def __init__(self, plan: Plan, pattern: Pattern, forward: "Executable | None" = None) -> None:
         """A backward by itself is given, after the inputs, what its `forward` saved."""
         verify(plan)
-        program = plan.problem.program
+        program = plan.schedule.program
         self.plan, self.pattern, self.device = plan, pattern, program.device
         saved = [each.holds for each in forward.code.saved.values()] if forward else []
-        outputs = (forward.plan if forward else plan).problem.program.outputs
+        outputs = (forward.plan if forward else plan).schedule.program.outputs
         self.deliveries = reads_by_delivery(plan, outputs)
         self.reads = Reads.union([Reads(frozenset(), frozenset()), *self.deliveries.values()])
         self.code: codegen.Code = codegen.generate(plan, [*program.inputs, *saved])

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from .. import compat, streams
-from .. import strides as layouts
 from ..ir import Storage, View
+from ..ir import strides as layouts
 from ..kernels import fingerprint, launch
 
 _CPU = torch.device("cpu")
@@ -18,7 +18,7 @@ class Fingerprinter:
     """For tensors that look like these views."""
 
     def __init__(self, views: Iterable[View], device: torch.device, triton: bool) -> None:
-        self.device = device
+        self.device, triton = device, triton and not launch.interpreting()
         self.fast: list[Storage] = []
         self.slow: dict[torch.device, list[Storage]] = {}
         for view in views:

@@ -11,7 +11,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..ir import Form, Pattern, Program
-from ..rewrite.prune import reach
 
 _STAGES = 16  # at most about this share of the gradients is held back at a time
 _SMALLEST_STAGE = 1 << 20
@@ -25,7 +24,7 @@ class Stage(NamedTuple):
 
 class Topology:
     def __init__(self, program: Program) -> None:
-        flows, everything = reach(program), frozenset(program.tangents)
+        flows, everything = program.reach(), frozenset(program.tangents)
         deliveries = [op for op in program.ops if op.form is Form.DELIVERS]
         total = sum(op.reads[0].nbytes for op in deliveries)
         enough = max(total / _STAGES, min(_SMALLEST_STAGE, total / 3))
@@ -33,13 +32,15 @@ class Topology:
         stages: list[Stage] = []
         filling: dict[frozenset[int], tuple[list[int], int]] = {}
         for op in deliveries:
-            receiver = program.receivers[op.body]
+            receiver = program.receivers[op.receiver]
             outputs = flows.get(op.reads[0], everything)  # `round` has a gradient of plain zeros
             if not receiver.is_input:
-                stages.append(Stage((op.body,), outputs - {receiver.position}, receiver.position))
+                stages.append(
+                    Stage((op.receiver,), outputs - {receiver.position}, receiver.position)
+                )
                 continue
             members, size = filling.pop(outputs, ([], 0))
-            members, size = [*members, op.body], size + op.reads[0].nbytes
+            members, size = [*members, op.receiver], size + op.reads[0].nbytes
             if size >= enough:
                 stages.append(Stage(tuple(members), outputs, None))
             else:

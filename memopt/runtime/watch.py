@@ -30,14 +30,14 @@ def reads_by_delivery(plan: Plan, outputs: Iterable[View]) -> dict[int, Reads]:
     """For each gradient in turn, the inputs and outputs that are read since the one before."""
     program, found, since = plan.schedule.program, {}, []
     shared = {view.storage for view in (*program.inputs, *outputs)}
-    returned = {t for t in plan.schedule.tensors if t.role == "output"}
+    returned = {t for t in plan.schedule.lifetimes if t.role == "output"}
     as_in_eager = program.eager_saves - program.inlined
-    for step in plan.schedule.steps[plan.schedule.boundary + 1 :]:
-        given = (s for s in step.op.reads if s not in step.reads or step.reads[s] in returned)
+    for each in plan.schedule.instructions[plan.schedule.boundary + 1 :]:
+        given = (s for s in each.op.reads if s not in each.reads or each.reads[s] in returned)
         read = frozenset(shared.intersection(given))
-        since.append(Reads(read, read if step.recomputed else read - as_in_eager))
-        if step.op.form is Form.DELIVERS:
-            found[step.op.body], since = Reads.union(since), []
+        since.append(Reads(read, read if each.recomputed else read - as_in_eager))
+        if each.op.form is Form.DELIVERS:
+            found[each.op.receiver], since = Reads.union(since), []
     return found
 
 
@@ -46,15 +46,18 @@ class Watcher:
 
     def __init__(self, plan: Plan, views: Iterable[View]) -> None:
         """`views` are the inputs, and the outputs that forward leaves for backward."""
-        program, self.costs = plan.schedule.program, plan.problem.costs
+        program = plan.schedule.program
+        self.device, self.triton = program.device, plan.triton
         self.views = {view.storage: view for view in views}
         self.copied = frozenset(plan.snapshots)
         self.steady = frozenset(self.views) - program.mutated - program.tables
-        self.fingerprinter = functools.cache(self._fingerprinter)
+        self._fingerprinters: dict[frozenset[Storage], Fingerprinter] = {}
 
-    def _fingerprinter(self, storages: frozenset[Storage]) -> Fingerprinter:
-        views = (view for storage, view in self.views.items() if storage in storages)
-        return Fingerprinter(views, self.costs.device, self.costs.triton)
+    def fingerprinter(self, storages: frozenset[Storage]) -> Fingerprinter:
+        if storages not in self._fingerprinters:
+            views = (view for storage, view in self.views.items() if storage in storages)
+            self._fingerprinters[storages] = Fingerprinter(views, self.device, self.triton)
+        return self._fingerprinters[storages]
 
 
 class Watch:
@@ -64,7 +67,7 @@ class Watch:
         self.watcher, self.tensors = watcher, tensors
         self.versions = {storage: compat.tensors.version(each) for storage, each in tensors.items()}
         # The host cannot wait inside the user's own CUDA graph. Its warm-up steps are watched.
-        cuda = watcher.costs.device.type == "cuda"
+        cuda = watcher.device.type == "cuda"
         captured = cuda and torch.cuda.is_current_stream_capturing()
         self.steady = frozenset[Storage]() if captured else watcher.steady
         self.before = functools.cache(watcher.fingerprinter(self.steady)(tensors))

@@ -15,7 +15,6 @@ import memopt
 from memopt.ir import Form
 from memopt.kernels import fingerprint, launch
 from memopt.kernels.primitives import PRIMITIVES
-from memopt.rewrite.loops import kernel_of
 
 
 def everything(conv, norm, layer_norm, head, x, target):
@@ -38,13 +37,14 @@ def compile_all(architecture):
     )
     inputs = torch.zeros(32, 8, 32, 32, dtype=torch.bfloat16), torch.zeros(32, dtype=torch.int64)
     model = memopt.optimize(Lambda(everything, *parts).bfloat16(), example_inputs=inputs)
-    ops = [step.op for step in memopt.status(model).plans[0].schedule.steps]
-    kernels = [kernel_of(op)[0] for op in ops if op.form in (Form.LOOP, Form.KERNEL)]
-    used = {value.op for kernel in kernels for value in getattr(kernel, "values", ())}
+    ops = [step.op for step in memopt.status(model).plans[0].schedule.instructions]
+    kernels = [op.kind.run(op)[0] for op in ops if op.form in (Form.LOOP, Form.KERNEL)]
+    used = {
+        value.op for kernel in kernels if hasattr(kernel, "loop") for value in kernel.loop.values
+    }
     assert used >= {*PRIMITIVES, "sum", "max"}, {*PRIMITIVES} - used
-    families = {"loop", "cat", "max_pool", "max_pool_backward", "log_sum_exp"}
-    families |= {"pack_bits", "unpack_bits"}
-    assert (found := {kernel.name for kernel in kernels}) == families, found ^ families
+    families = {"FusedLoop", "Concatenate", "MaxPool", "MaxPoolBackward", "LogSumExp"}
+    assert {type(kernel).__name__ for kernel in kernels} == families | {"PackBits", "UnpackBits"}
     for each in (*(kernel.launch() for kernel in kernels), fingerprint.launch(3, 5)):
         assert launch.compile_for(each, architecture).asm["cubin"]
 
@@ -68,8 +68,8 @@ def test_a_smaller_batch_and_another_width_reuse_the_compiled_kernels():
         model = nn.Sequential(nn.BatchNorm2d(width), nn.ReLU())
         x = torch.zeros(batch, width, 56, 56).contiguous(memory_format=torch.channels_last)
         plan = memopt.status(memopt.optimize(model, example_inputs=x.requires_grad_())).plans[0]
-        loops = [step.op for step in plan.schedule.steps if step.op.form is Form.LOOP]
-        return {kernel_of(op)[0].launch().function for op in loops}
+        loops = [step.op for step in plan.schedule.instructions if step.op.form is Form.LOOP]
+        return {op.kind.run(op)[0].launch().function for op in loops}
 
     assert functions(32, 128) == functions(23, 128)
     assert len(functions(32, 128) - functions(32, 256)) <= 2  # those that combine the partials

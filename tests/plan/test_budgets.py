@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import functools
 import itertools
 import pickle
 import subprocess
@@ -8,24 +7,19 @@ import sys
 
 import pytest
 import torch
-from compare import Lambda, assert_matches_eager, assert_planned, step_names
+from compare import Lambda, assert_matches_eager, assert_planned
 from memory import peak_bytes, step_bytes
 from networks import network
+from planning import candidates_of, plan_of, priced_as
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import memopt
-from memopt.plan import problem, search, workspace
+from memopt.ir import live_bytes
+from memopt.plan import chooser, search
 from memopt.plan.budget import Budget
-from memopt.plan.layout import Policy
-from memopt.plan.planner import Planner
-from memopt.plan.reserve import Reservation
-from memopt.rewrite.sliced_calls import Sliced, in_slices
-
-
-def plan_of(model):
-    return memopt.status(model).plans[-1]
+from memopt.plan.layout.reserve import Reservation
+from memopt.runtime.cublas import cublas_bytes
 
 
 @pytest.mark.parametrize(
@@ -66,9 +60,9 @@ def test_the_measured_peak_keeps_the_budget(device, kind):
     memopt.optimize(model, x.shape, budget=0.45)
     assert step_bytes(model, x) <= 1.03 * 0.45 * eager
     # Plans count cuBLAS's workspace, which was made before `eager` was measured.
-    cublas = workspace.of_cublas(x.device, True) if x.is_cuda else 0
+    cublas = cublas_bytes(x.device, True) if x.is_cuda else 0
     assert plan_of(model).eager_peak_bytes <= 1.01 * eager + cublas
-    assert any(step.recomputed for step in plan_of(model).schedule.steps)
+    assert any(step.recomputed for step in plan_of(model).schedule.instructions)
     assert_planned(model)
 
 
@@ -86,15 +80,18 @@ def test_the_smallest_plan_keeps_its_peak_from_an_empty_cache(device, kind):
 
 def test_the_blocks_reserved_for_a_step_count_towards_its_peak(monkeypatch):
     def smallest():
-        return plan_of(memopt.optimize(network("residual", 6), (16, 3, 16, 16), budget="min"))
+        with priced_as("H100"):
+            return plan_of(memopt.optimize(network("residual", 6), (16, 3, 16, 16), budget="min"))
 
-    def fragmenting(plan, room):
-        return Reservation((4 * plan.outside_bytes,), 0)
+    def fragmenting(schedule, housed, stretches, room):
+        spans = ((t.start, t.stop, t.size) for t in schedule.lifetimes if t not in housed)
+        return Reservation((8 * int(live_bytes(spans, len(schedule.instructions)).max()),), 0)
 
     unreserved = smallest()
-    monkeypatch.setattr("memopt.plan.peak.reservation", fragmenting)
+    monkeypatch.setattr("memopt.plan.layout.peak._WORTH_RESERVING", 0)
+    monkeypatch.setattr("memopt.plan.layout.peak.reservation", fragmenting)
     plan = smallest()
-    assert plan.without_outputs.peak_bytes >= sum(plan.blocks) > 0
+    assert plan.without_outputs().peak_bytes >= sum(plan.blocks) > 0
     assert plan.peak_bytes < 4 * unreserved.outside_bytes  # so it is another plan
 
 
@@ -105,27 +102,26 @@ def test_temporaries_made_from_broadcasts_are_counted(device):
     assert step_bytes(model, x) <= 1.03 * plan_of(model).peak_bytes
 
 
+def peaks_by_budget(found):
+    return [chooser.choose(found, Budget(fraction=n / 40)).peak_bytes for n in range(40, 0, -1)]
+
+
 def test_a_tighter_budget_never_gives_a_higher_peak(device):
     model = memopt.optimize(network("residual", 6).to(device), (16, 3, 16, 16), budget=1.0)
-    plan = plan_of(model)
-    planner = Planner(iter([plan.problem]), Policy("packed", {}), plan.eager_peak_bytes)
-    peaks = [planner.choose(Budget(fraction=n / 40)).peak_bytes for n in range(40, 0, -1)]
+    peaks = peaks_by_budget(candidates_of(model))
     assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 2
 
 
 def test_min_is_the_smallest_even_where_the_last_candidate_packs_badly(monkeypatch):
-    plan = plan_of(memopt.optimize(network("residual", 6), (16, 3, 16, 16), budget=1.0))
-    planner = Planner(iter([plan.problem]), Policy("packed", {}), plan.eager_peak_bytes)
-    last, packed = len(list(planner.points())) - 1, planner.plan
+    found = candidates_of(memopt.optimize(network("residual", 6), (16, 3, 16, 16), budget=1.0))
+    last, packed = list(found)[-1], found.plan
 
-    @functools.cache
-    def packed_badly(index, spill):
-        found = packed(index, spill)
-        return dataclasses.replace(found, peak_bytes=found.peak_bytes * (1 + (index == last)))
+    def packed_badly(candidate, spill):
+        plan = packed(candidate, spill)
+        return dataclasses.replace(plan, peak_bytes=plan.peak_bytes * (1 + (candidate == last)))
 
-    monkeypatch.setattr(planner, "plan", packed_badly)
-    peaks = [planner.choose(Budget(fraction=n / 40)).peak_bytes for n in range(40, 0, -1)]
-    assert planner.choose(Budget.parse("min")).peak_bytes == min(peaks)
+    monkeypatch.setattr(found, "plan", packed_badly)
+    assert chooser.choose(found, Budget.parse("min")).peak_bytes == min(peaks_by_budget(found))
 
 
 def test_equal_inputs_give_equal_plans(device):
@@ -163,7 +159,7 @@ def test_a_later_shape_over_budget_warns_once(device):
 def test_the_search_is_near_an_exhaustive_one(widths):
     layers = [nn.Linear(a, b, bias=False) for a, b in itertools.pairwise((16, *widths, 4))]
     model = nn.Sequential(*itertools.chain(*((layer, nn.Tanh()) for layer in layers)))
-    problem = plan_of(memopt.optimize(model, (4096, 16), budget=1 << 30)).problem
+    problem = candidates_of(memopt.optimize(model, (4096, 16), budget=1 << 30)).frontiers[0].problem
     forward = problem.ops[: problem.program.boundary]
     last_use = {storage: at for at, op in enumerate(forward) for storage in op.reads}
     choices = [(s, at) for s, at in last_use.items() if problem.droppable(s)]
@@ -189,7 +185,7 @@ def test_the_users_checkpoint_is_honoured(device):
     model = Lambda(function, block, nn.Linear(8, 2).to(device))
     ours = assert_matches_eager(model, torch.randn(64, 8, device=device), budget=1 << 30)
     schedule = plan_of(ours).schedule
-    saved = [t for t in schedule.tensors if t.start < schedule.boundary < t.stop]
+    saved = [t for t in schedule.lifetimes if t.start < schedule.boundary < t.stop]
     assert max(tensor.storage.nbytes for tensor in saved) <= 64 * 8 * 4
 
 
@@ -215,132 +211,6 @@ def test_no_worse_than_eager_when_parameters_dominate(device, use):
     assert_planned(model)
 
 
-@pytest.mark.parametrize("kind", ["residual", "unet", "squeeze_excite", "attention", "dense"])
-def test_inference_runs_in_slices_of_the_batch(device, kind):
-    model = network(kind, 1).to(device).eval()
-    x = torch.randn(21, 3, 16, 16, device=device)
-    if kind != "attention":
-        x = x.repeat(1, 1, 4, 4) * torch.rand(21, 3, 64, 64, device=device)
-    with torch.no_grad():
-        expected = model(x)
-        memopt.optimize(model, x.shape, budget="min")
-        torch.testing.assert_close(model(x), expected, rtol=1e-3, atol=1e-3)
-    assert "gather" in step_names(model)
-    assert_planned(model)
-
-
-@pytest.mark.parametrize(
-    "mix",
-    [
-        lambda y: y - y.mean(0),
-        lambda y: y.softmax(0),
-        lambda y: y @ y.T,
-        lambda y: y.flip(0) + y,
-        lambda y: y[1:] * y[:-1],
-        lambda y: y + y[0],
-        lambda y: torch.cat([y, y]),
-        lambda y: y.T.reshape(y.shape).tanh() + y,
-        lambda y: y.view(2, 8, -1).sum(1),
-        lambda y: F.batch_norm(y, None, None, training=True),
-        lambda y: y * torch.arange(len(y), device=y.device)[:, None],
-    ],
-)
-def test_samples_that_meet_are_never_separated(device, mix):
-    first = nn.Sequential(nn.Linear(4, 4096), nn.Tanh(), nn.Linear(4096, 16)).to(
-        device, torch.float64
-    )
-    model = Lambda(lambda f, x: mix(f(x)).exp(), first)
-    x = torch.randn(16, 4, device=device, dtype=torch.float64)
-    with torch.no_grad():
-        expected = model(x)
-        memopt.optimize(model, x.shape, budget=0.6)
-        torch.testing.assert_close(model(x), expected)
-    assert "gather" in step_names(model)
-    assert_planned(model)
-
-
-def decays(f, state, x):
-    y = x * state.running_var
-    state.running_var.mul_(0.5)
-    return f(y)
-
-
-def decays_after_a_mix(f, state, x):
-    mixed = x.sin().softmax(0) @ state.running_var
-    state.running_var.mul_(0.5)
-    return f(x), mixed
-
-
-def draws_twice(f, state, x):
-    first = torch.bernoulli(y := x.sigmoid())
-    return first, f(y + torch.randn_like(state.running_var))
-
-
-@pytest.mark.parametrize("function", [decays, decays_after_a_mix, draws_twice])
-def test_slices_keep_updates_and_draws_in_order(device, function):
-    wide = nn.Sequential(nn.Linear(4, 4096), nn.Tanh(), nn.Linear(4096, 4))
-    model = Lambda(function, wide, nn.BatchNorm1d(4)).to(device, torch.float64)
-    ours = memopt.optimize(copy.deepcopy(model), budget="min")
-    x = torch.randn(64, 4, device=device, dtype=torch.float64)
-    results = []
-    for each in (ours, model):
-        torch.manual_seed(0)
-        with torch.no_grad():
-            results.append((each(x), each.state_dict()))
-    torch.testing.assert_close(*results)
-    assert_planned(ours)
-    assert function is draws_twice or "gather" in step_names(ours)
-
-
-def test_a_batch_that_is_its_own_filters_is_not_separated(device):
-    model = Lambda(lambda x: F.conv1d(y := x.sin(), y, padding=20).tanh().sum(2))
-    x = torch.randn(8, 3, 120, device=device, dtype=torch.float64)
-    expected = model(x)
-    torch.testing.assert_close(memopt.optimize(model, budget="min")(x), expected)
-
-
-@pytest.mark.parametrize("returns_logits", [False, True])
-def test_a_large_head_and_its_loss_run_in_slices_of_rows(device, returns_logits, monkeypatch):
-    def function(body, head, x, target):
-        logits = head(body(x).tanh())
-        loss = F.cross_entropy(logits.flatten(0, 1), target.flatten())
-        return (loss, logits.detach()) if returns_logits else loss
-
-    parts = nn.Linear(8, 8).to(device), nn.Linear(8, 1001).to(device)
-    monkeypatch.setattr(search, "SLOWEST", 30)  # on a GPU, so small a model is all launches
-    length = 75
-    x = torch.randn(8, length, 8, device=device)
-    target = torch.randint(1001, (8, length), device=device)
-    ours = assert_matches_eager(Lambda(function, *parts), x, target, budget="min")
-    assert plan_of(ours).peak_bytes < (returns_logits + 0.6) * 8 * length * 1001 * 4
-    loss = ours(x, target)[0] if returns_logits else ours(x, target)
-    first, second = (
-        torch.autograd.grad(loss, parts_of(ours), retain_graph=keep) for keep in (True, False)
-    )
-    torch.testing.assert_close(first, second)
-
-
-def parts_of(model):
-    return list(model.parameters())
-
-
-def test_logits_straight_from_a_convolution(device):
-    head = nn.Conv1d(1, 1, 3, padding=1).to(device)
-    model = Lambda(lambda head, x, y: F.cross_entropy(head(x).squeeze(1), y), head)
-    x = torch.randn(8, 1, 20, device=device)
-    labels = torch.arange(8, device=device)
-    assert_matches_eager(model, x, labels, budget="min")
-
-
-def test_library_calls_run_in_slices_to_lower_the_floor():
-    model = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 8, 3, 2)).double()
-    ours = assert_matches_eager(
-        model, torch.randn(10, 8, 32, 32, dtype=torch.float64), budget="min"
-    )
-    bodies = [type(step.op.body).__name__ for step in plan_of(ours).schedule.steps]
-    assert bodies.count("Sliced") >= 3
-
-
 def test_the_peak_follows_whether_the_caller_keeps_a_large_output(device):
     def function(body, head, x):
         logits = head(body(x))
@@ -358,25 +228,6 @@ def test_the_peak_follows_whether_the_caller_keeps_a_large_output(device):
     model(x)[0].backward()
     assert plan_of(model).peak_bytes == kept
     assert_planned(model)
-
-
-@pytest.mark.parametrize(
-    ("make", "shape"),
-    [
-        (lambda: nn.Conv1d(3, 5, 3), (7, 3, 20)),
-        (lambda: nn.Conv3d(3, 5, 3, bias=False), (7, 3, 5, 6, 7)),
-        (lambda: nn.ConvTranspose2d(3, 5, 3, 2), (7, 3, 6, 7)),
-    ],
-)
-def test_any_convolution_can_run_in_slices_of_the_batch(device, monkeypatch, make, shape):
-    def always_sliced(program, costs, kept):
-        yield dataclasses.replace(program, ops=tuple(in_slices(op) or op for op in program.ops))
-
-    monkeypatch.setattr(problem, "variants", always_sliced)
-    x = torch.randn(shape, device=device, dtype=torch.float64)
-    ours = assert_matches_eager(make().to(x), x)
-    steps = plan_of(ours).schedule.steps
-    assert sum(isinstance(step.op.body, Sliced) for step in steps) == 2
 
 
 NO_MATMUL = """

@@ -4,15 +4,12 @@ import pytest
 import torch
 from compare import Lambda, assert_planned, observe, step_names
 from memory import step_bytes
+from planning import planned, priced_as
 from torch import nn
 
 import memopt
-from memopt.plan import link, offload, search
-from memopt.plan.budget import Budget
-from memopt.plan.layout import Policy
-from memopt.plan.planner import Planner
-from memopt.plan.verify import verify
-from memopt.rewrite import transfers
+from memopt.ops import transfers
+from memopt.runtime import probe
 
 ROWS = (4096, 512)
 
@@ -26,7 +23,7 @@ def noisy(depth=12):
 
 
 def parked_bytes(plan):
-    return sum(storage.nbytes for storage in plan.problem.parked)
+    return sum(op.writes[0].nbytes for op in plan.schedule.fetches)
 
 
 @pytest.mark.parametrize("value", ["lots", 0, 1.5, None])
@@ -40,29 +37,45 @@ def test_offload_changes_nothing_on_the_cpu():
     assert "offload" not in step_names(model)
 
 
-@pytest.mark.parametrize("stall", [False, True])
-def test_parked_tensors_leave_before_forward_returns_and_within_the_cap(stall):
-    plan = memopt.status(memopt.optimize(noisy(), ROWS, budget=1 << 32)).plans[0]
-    problem = offload.park(search.simulate(plan.problem, frozenset()), 40 << 20, stall)
-    parked = Planner(iter([problem]), Policy("packed", {}), 0).choose(Budget(nbytes=1 << 32))
-    verify(parked)
-    assert 0 < parked_bytes(parked) <= 40 << 20
-    boundary = parked.schedule.boundary
-    saved = {t.storage for t in parked.schedule.tensors if t.start < boundary < t.stop}
-    assert saved.isdisjoint(problem.parked)
+class Broken(nn.Sequential):
+    def forward(self, x):
+        x = self[0](x)
+        torch._dynamo.graph_break()
+        return self[1](x)
+
+
+@pytest.mark.parametrize("graphs", [1, 2])
+def test_parked_tensors_leave_before_forward_returns_and_within_the_cap(device, graphs):
+    model = (noisy(6) if graphs == 1 else Broken(noisy(3), noisy(3))).to(device)
+    x = torch.randn(ROWS, device=device)
+    with priced_as("H100"):
+        plain = memopt.optimize(copy.deepcopy(model), ROWS, budget="min")
+        ours = memopt.optimize(copy.deepcopy(model), ROWS, budget="min", offload="33MiB")
+    step = planned(ours).plan
+    assert len(step.plans) == graphs and parked_bytes(step.plans[0])
+    assert sum(map(parked_bytes, step.plans)) <= 33 << 20
+    assert step.peak_bytes <= 0.95 * planned(plain).plan.peak_bytes
+    for schedule in (plan.schedule for plan in step.plans):
+        assert {life.storage for life in schedule.saved}.isdisjoint(
+            op.writes[0] for op in schedule.fetches
+        )
+    torch.testing.assert_close(observe(ours, [x]), observe(model, [x]), rtol=1e-3, atol=1e-2)
+    if device.type == "cuda":
+        assert step_bytes(ours, x) <= step_bytes(plain, x)
+    assert_planned(ours)
 
 
 @pytest.mark.parametrize(
     ("measured", "planned"), [(55, 50), (46, 50), (40, 35.36), (27, 25), (23, 25), (12, 12.5)]
 )
 def test_noise_in_the_links_speed_is_rounded_away(measured, planned):
-    assert link.rounded(measured * 1e9) == pytest.approx(planned * 1e9, rel=1e-3)
+    assert probe.rounded(measured * 1e9) == pytest.approx(planned * 1e9, rel=1e-3)
 
 
 @pytest.mark.gpu
 def test_offload_is_declined_on_a_slow_link(device, monkeypatch):
-    assert 1e8 < link.measured(device) < 1e12
-    monkeypatch.setattr(link, "measured", lambda device: 1e7)
+    assert 1e8 < probe.link_speed(device) < 1e12
+    monkeypatch.setattr(probe, "link_speed", lambda device: 1e7)
     for budget in (None, 0.8):
         model = memopt.optimize(noisy().to(device), ROWS, budget=budget, offload=True)
         assert "offload" not in step_names(model)
@@ -70,7 +83,7 @@ def test_offload_is_declined_on_a_slow_link(device, monkeypatch):
 
 @pytest.mark.gpu
 def test_offload_when_the_gpu_is_the_default_device(device, monkeypatch):
-    monkeypatch.setattr(link, "measured", lambda device: link.PCIE_5)
+    monkeypatch.setattr(probe, "link_speed", lambda device: probe.PCIE_5)
     with device:
         model, x = noisy(24), torch.randn(ROWS)
         ours = memopt.optimize(copy.deepcopy(model), ROWS, budget="min", offload=True)
@@ -81,7 +94,7 @@ def test_offload_when_the_gpu_is_the_default_device(device, monkeypatch):
 
 @pytest.mark.gpu
 def test_offload_lowers_the_floor_and_is_never_planned_slower(device, monkeypatch):
-    monkeypatch.setattr(link, "measured", lambda device: link.PCIE_5)
+    monkeypatch.setattr(probe, "link_speed", lambda device: probe.PCIE_5)
     model, x = noisy(24).to(device), torch.randn(ROWS, device=device)
     plain, parking = (
         memopt.optimize(copy.deepcopy(model), ROWS, budget="min", offload=o) for o in (False, True)
@@ -104,7 +117,7 @@ def test_offload_lowers_the_floor_and_is_never_planned_slower(device, monkeypatc
     ("speed", "budget"), [(1e12, 0.4), (5e10, "min")], ids=["overlapping", "waiting"]
 )
 def test_results_survive_a_stalled_stream(device, stalled, retain, speed, budget, monkeypatch):
-    monkeypatch.setattr(link, "measured", lambda device: speed)
+    monkeypatch.setattr(probe, "link_speed", lambda device: speed)
     copy_aside = transfers._copy_aside
 
     def slow(host, target, source, device):

@@ -87,7 +87,7 @@ def plan():
 
 def with_steps(plan, steps):
     return dataclasses.replace(
-        plan, schedule=dataclasses.replace(plan.schedule, steps=tuple(steps))
+        plan, schedule=dataclasses.replace(plan.schedule, instructions=tuple(steps))
     )
 
 
@@ -104,7 +104,7 @@ def test_the_verifier_sees_an_arena_that_is_too_small(plan):
 
 
 def test_the_verifier_sees_an_output_in_the_arena(plan):
-    (output,) = (tensor for tensor in plan.schedule.tensors if tensor.role == "output")
+    (output,) = (tensor for tensor in plan.schedule.lifetimes if tensor.role == "output")
     extra = dataclasses.replace(
         plan.buffers[0], offset=plan.arena_bytes, nbytes=4096, tenants=(output,)
     )
@@ -116,7 +116,7 @@ def test_the_verifier_sees_an_output_in_the_arena(plan):
 
 
 def test_the_verifier_sees_a_missing_step(plan):
-    steps = list(plan.schedule.steps)
+    steps = list(plan.schedule.instructions)
     steps[0] = dataclasses.replace(steps[0], writes={})
     with pytest.raises(InvalidPlan, match="not there"):
         verify(with_steps(plan, steps))

@@ -118,7 +118,7 @@ def test_the_prediction_is_the_plan_of_optimize(convnet):
     (plan,) = memopt.status(memopt.optimize(convnet, IMAGES, budget=0.8)).plans
     assert report.memopt.predicted_bytes == plan.peak_bytes
     recomputed = [each for each in report.decisions if each.action == "recomputed"]
-    expected = sum(step.recomputed for step in plan.schedule.steps)
+    expected = sum(step.recomputed for step in plan.schedule.instructions)
     assert sum(len(each.modules) for each in recomputed) == expected > 0
     assert any(each.action == "fused" and "relu" in each.what for each in report.decisions)
 

@@ -4,11 +4,10 @@ import pytest
 import torch
 from compare import assert_planned, observe
 from networks import network
-from runtime.graphs import captures, graphs_for_small_models
+from planning import captures, cuda_graphs_for_small_models
 from torch import nn
 
 import memopt
-from memopt.plan.stretches import stretches
 
 SHAPE = (8, 3, 16, 16)
 
@@ -16,7 +15,7 @@ SHAPE = (8, 3, 16, 16)
 @pytest.fixture(autouse=True)
 def with_graphs(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    with graphs_for_small_models():
+    with cuda_graphs_for_small_models():
         yield
 
 
@@ -46,7 +45,7 @@ def test_training_follows_eager(device, kind):
     for got, expected in kept:  # later replays have not touched earlier outputs or gradients
         same(got, expected)
     plan = memopt.status(ours).plans[-1]
-    assert sum(map(len, stretches(plan))) > len(plan.schedule.steps) / 8
+    assert sum(map(len, plan.stretches)) > len(plan.schedule.instructions) / 8
     assert device.type == "cpu" or (captures(ours) and all(captures(ours)))
     assert_planned(ours)
 

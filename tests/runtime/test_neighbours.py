@@ -13,7 +13,7 @@ import pytest
 import torch
 from compare import Lambda, assert_planned
 from memory import peak_bytes
-from runtime.graphs import captures, graphs_for_small_models
+from planning import captures, cuda_graphs_for_small_models
 from torch import nn
 from torch.nn import functional as F
 
@@ -50,7 +50,7 @@ def graphed():
     for _ in range(3):
         layers += [nn.Linear(128, 32768), nn.GELU(), nn.Linear(32768, 128), nn.LayerNorm(128)]
     model, x = nn.Sequential(*layers), torch.randn(64, 128, device="cuda")
-    with graphs_for_small_models():
+    with cuda_graphs_for_small_models():
         ours = trained(model, x, steps=4)
     assert captures(ours) and all(captures(ours))
     return ours, x, step(model, x)
@@ -142,7 +142,11 @@ def test_an_older_card_gets_only_calls_that_it_can_run(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
     model = nn.Sequential(convolutions(2), nn.Flatten(2), nn.Linear(1024, 5003))
     ours = trained(model, torch.randn(8, 64, 32, 32, device="cuda"))
-    bodies = {step.op.body for plan in memopt.status(ours).plans for step in plan.schedule.steps}
+    bodies = {
+        step.op.kind.run
+        for plan in memopt.status(ours).plans
+        for step in plan.schedule.instructions
+    }
     assert torch.ops.aten.convolution.default in bodies
     with mock.patch.object(torch, "mm", product):
         step(ours, torch.randn(8, 64, 32, 32, device="cuda"))
@@ -163,7 +167,7 @@ def under_another_allocator():
     ours = trained(convolutions(8), x, steps=2, budget=0.5)
     assert torch.cuda.max_memory_allocated() >= watched
     plan = memopt.status(ours).plans[-1]
-    assert max(step.workspace for step in plan.schedule.steps) > 0
+    assert max(step.workspace for step in plan.schedule.instructions) > 0
     ours.zero_grad()
 
     def one_step():

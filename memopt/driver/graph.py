@@ -1,0 +1,118 @@
+"""One of Dynamo's graphs. A model without graph breaks has one for each shape and mode."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ..capture.joint import Joint, trace
+from ..errors import Unsupported, first_line
+from ..ir import Program
+from ..rewrite import rewrite
+from ..rewrite.lower import lower
+
+_DEVICE_TYPES = ("cpu", "cuda")
+_COPY = torch.ops.aten.copy_.default
+
+
+class Programs(NamedTuple):
+    ours: Program
+    eager: Program  # eager's own sequence of operators
+
+
+class Graph:
+    """It holds nothing of any one model, as Dynamo shares it between models of one class."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        paths: Mapping[int, str],
+        whole: bool,
+        where: tuple[str, int],
+    ) -> None:
+        self.module, self.whole, self.where = module, whole, where
+        self.autocast = {
+            k: torch.get_autocast_dtype(k) for k in _DEVICE_TYPES if torch.is_autocast_enabled(k)
+        }
+        self.obstacle: str | None = None  # why it runs eagerly
+        self.fault = ""  # the traceback, if that is an error in memopt
+        self._programs: Programs | None = None
+        with self._falling_back():
+            self.joint: Joint = trace(module, examples, paths)
+
+    @contextlib.contextmanager
+    def _falling_back(self) -> Iterator[None]:
+        try:
+            yield
+        except Unsupported as error:
+            self.obstacle = str(error)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            self.obstacle = f"a fault in memopt: {type(error).__name__}: {first_line(error)}"
+            self.fault = traceback.format_exc()
+
+    def rewritten(self) -> Programs | None:
+        """None if it has an obstacle. Dynamo discards many graphs, so this waits until one runs."""
+        if self._programs is None and self.obstacle is None:
+            with self._falling_back():
+                if self.joint.device.type not in _DEVICE_TYPES:
+                    raise Unsupported(f"memopt does not plan for {self.joint.device.type} devices")
+                self._programs = Programs(rewrite(self.joint), lower(self.joint, rewrite=False))
+        return self._programs
+
+    @functools.cached_property
+    def _written(self) -> list[int]:
+        """The inputs that it writes to. Running statistics are many, and overlap nothing."""
+        if self.obstacle is not None:
+            return []
+        names = [node.name for node in self.module.graph.find_nodes(op="placeholder")]
+        copies = self.joint.module.graph.find_nodes(op="call_function", target=_COPY)
+        targets = {node.args[0] for node in copies}
+        return [
+            index
+            for index, node in enumerate(self.joint.inputs)
+            if (node in targets or index in self.joint.updates)
+            and not ("_buffers_" in names[index] and node.meta["val"].dim() <= 1)
+        ]
+
+    def reason_in(self, inputs: Sequence[torch.Tensor]) -> str | None:
+        """Why these inputs cannot use its plan, for what Dynamo's guards do not check."""
+        if self._written:
+            addresses = [x.untyped_storage().data_ptr() for x in inputs]
+            if any(addresses[i] and addresses.count(addresses[i]) > 1 for i in self._written):
+                return "the graph writes to an input that shares its memory with another"
+        offsets = {} if self.obstacle else self.joint.offsets
+        if any(inputs[index].storage_offset() != offset for index, offset in offsets.items()):
+            return "as_strided is given an offset, and this input starts elsewhere in its storage"
+        return None
+
+    def results(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> tuple[Any, ...]:
+        """What Dynamo expects back, from the plan's outputs."""
+        for index, output in self.joint.updates.items():
+            target, value = inputs[index], outputs[output]
+            if (
+                target.is_leaf and target.requires_grad
+            ):  # a weight, written to behind autograd's back
+                target, value = target.detach(), value.detach()
+            target.copy_(value)
+        results: list[Any] = []
+        made: dict[int, torch.Tensor] = {}
+        for source in self.joint.results:
+            if source is None:
+                results.append(None)
+                continue
+            tensor = (inputs if source.is_input else outputs)[source.position]
+            if source.view is not None:
+                shape, strides, offset = source.view
+                tensor = tensor.detach() if source.detached else tensor
+                tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+            results.append(made.setdefault(id(source), tensor))
+        return tuple(results)

@@ -1,0 +1,98 @@
+"""Run one graph of one model, with whichever plan each of its call sites has been given."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..collector import collector_paused
+from ..ir import Pattern, Program
+from ..plan.eager import eager_footprint
+from ..plan.machine import Machine
+from ..plan.plan import Plan
+from ..plan.planner import plan_backward
+from ..plan.step import GraphCall, Policy, Pruned
+from ..rewrite.patterns import for_tangents
+from ..rewrite.tile.forms import tiled_forms
+from ..runtime.autograd import connect
+from ..runtime.executable import Executable
+from ..runtime.forward import Forward
+from ..runtime.rerun import Rerun
+from ..runtime.stages import Topology
+from .graph import Graph, Programs
+
+planning = threading.RLock()  # one thread plans or compiles at a time
+
+
+class Runner:
+    def __init__(
+        self,
+        graph: Graph,
+        programs: Programs,
+        policy: Policy,
+        machine: Machine,
+        ran_eagerly: Callable[[str], None],
+    ) -> None:
+        self.graph, self.policy, self.machine = graph, policy, machine
+        self.program, self.eager_program = programs
+        self.ran_eagerly = ran_eagerly
+        self.topology = Topology(self.program)
+        self.rerun = Rerun(graph.joint.run_eagerly, self.program, graph.autocast)
+        self.pattern = self._likely_pattern()
+        self.outputs_kept: bool | None = None  # through any backward so far
+        self._calls: dict[Pattern, GraphCall] = {}
+        self.executables: dict[tuple[Plan, int], Executable] = {}
+        self._rereaders: dict[tuple[Executable, Pattern], Executable] = {}
+
+    def _likely_pattern(self) -> Pattern:
+        """A scalar output is presumably the loss."""
+        losses = [index for index, view in self.program.tangents.items() if not view.shape]
+        if not losses or not self.graph.whole:
+            return self.topology.pattern(self.topology.outputs)
+        return self.topology.pattern([*losses, *self.topology.independent_of(losses)])
+
+    def graph_call(self, pattern: Pattern) -> GraphCall:
+        """A call of the graph, as the planner takes it."""
+        if pattern not in self._calls:
+            ours, eager = (_pruned(each, pattern) for each in (self.program, self.eager_program))
+            footprint = eager_footprint(eager, self.machine)
+            self._calls[pattern] = GraphCall(ours, eager, footprint, tiled_forms)
+        return self._calls[pattern]
+
+    def compiled(self, plan: Plan, pattern: Pattern, turn: int) -> Executable:
+        """For the graph's `turn`-th call in a step."""
+        key = plan, turn * bool(plan.stretches)  # each site's CUDA graphs have their own addresses
+        if key not in self.executables:
+            with planning, collector_paused():
+                self.executables[key] = Executable(plan, pattern)
+        return self.executables[key]
+
+    def run(
+        self, executable: Executable, inputs: Sequence[torch.Tensor], save: bool
+    ) -> list[torch.Tensor]:
+        if not self.program.tangents:
+            return executable.forward(inputs)[0]
+        forward = Forward(self, executable, inputs)
+        if not save:
+            forward.save_nothing()
+        with torch.enable_grad():
+            return connect(forward, inputs)
+
+    def rereading(self, forward: Executable, pattern: Pattern) -> Executable:
+        """A backward that leaves what `forward` saved as it is."""
+        with planning:
+            if (forward, pattern) not in self._rereaders:
+                pruned, saved = _pruned(self.program, pattern), forward.code.saved
+                plan = plan_backward(pruned, forward.plan, saved, self.policy, self.machine)
+                self._rereaders[forward, pattern] = Executable(plan, pattern, forward)
+            return self._rereaders[forward, pattern]
+
+    def saw(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+
+    def saw_outputs(self, kept: bool) -> None:
+        self.outputs_kept = self.outputs_kept or kept
+
+
+def _pruned(program: Program, pattern: Pattern) -> Pruned:
+    return Pruned(program, for_tangents(program, pattern))

@@ -1,0 +1,69 @@
+"""Run one model's calls under Dynamo, which hands each graph that it finds back to the call."""
+
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from .. import compat
+from .call import Call, current, making, user_line
+from .frames import Frames
+from .graph import Graph
+
+
+def _enter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    call, code, broken = current(), compat.dynamo.traced_code(), compat.dynamo.graph_break(module)
+    assert call.module is not None
+    paths = {id(each): path for path, each in call.module.named_modules()}
+    call.whole = code == _enter.__code__ and broken is None
+    foreign = code.co_filename.startswith(compat.callers.LIBRARIES)
+    where = user_line() if foreign else (code.co_filename, code.co_firstlineno)
+    if call.faking:  # capture takes no fake tensors, but reads no values either
+        examples = [
+            compat.fake.hollow_example(x) if compat.fake.is_fake(x) else x for x in examples
+        ]
+    graph = Graph(module, examples, paths, call.whole, where)
+
+    def run(*inputs: torch.Tensor) -> Any:
+        call = current()
+        if broken is not None:
+            call.breaks.append(broken)
+        return call.run(graph, inputs, call)
+
+    return run
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.frames = Frames(_enter.__code__.replace())  # Dynamo caches by code object
+        weakref.finalize(self, compat.dynamo.forget_variants, self.frames.entry).atexit = False
+        self._forwards: dict[type[nn.Module], Callable[..., Any]] = {}  # as they were traced
+        self._compiled: Callable[..., Any] | None = None
+
+    def forget_if_patched(self) -> bool:
+        """Dynamo's guards do not notice that a class has been given another `forward`."""
+        if all(kind.forward is traced for kind, traced in list(self._forwards.items())):
+            return False
+        for code in {self.frames.entry, *(code for code, _ in self.frames.calls_traced)}:
+            compat.dynamo.forget_variants(code)
+        self.frames, self._forwards = Frames(self.frames.entry), {}
+        return True
+
+    def run(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._compiled is None:
+            scope = {"__name__": __name__, "__builtins__": __builtins__}
+            entry = types.FunctionType(self.frames.entry, scope)
+            self._compiled = compat.dynamo.compile_scoped(entry, _backend, lambda: current().judge)
+        try:
+            with making(call):
+                return self._compiled(function, *args, **kwargs)
+        finally:
+            if call.traced and call.module is not None:
+                self._forwards |= {type(each): type(each).forward for each in call.module.modules()}

@@ -1,0 +1,11 @@
+"""The records that pass from stage to stage: a Program goes in to the planner, a Schedule out.
+
+Sizes are bytes, strides and offsets are elements, and lifetimes are half-open.
+"""
+
+# ruff: noqa: F401
+from .loops import Expr, Nest, Ref, Statement
+from .op import DELIVER, RETURN, Form, Measured, Op, OpKind, Origin, Place, Places, needed_ops
+from .program import SNAPSHOT_BYTES, Pattern, Program, Receiver
+from .schedule import Buffer, Instruction, Lifetime, Schedule, live_bytes
+from .storage import Storage, View, map_views, views_in

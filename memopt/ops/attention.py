@@ -1,0 +1,90 @@
+"""Attention stays with PyTorch's fused kernels, as do the layers that it fuses in inference."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import compat
+from ..ir import Form, Measured, Op, OpKind, Place, Places, View, views_in
+from .base.builder import accumulator
+from .base.kinds import measured_or, on_cuda
+from .base.library import ATEN, describe
+
+
+def _argument(op: Op, name: str) -> Any:
+    return compat.operators.argument(op.kind.run, op.args, op.kwargs, name)
+
+
+def _flops(op: Op, like_keys: int = 1, like_values: int = 1) -> int:
+    """Of so many products as wide as the keys, and as the values. They may have fewer heads."""
+    if not on_cuda(op):
+        return 0  # there it is priced by the bytes that it moves
+    query, key, value = (_argument(op, name).shape for name in ("query", "key", "value"))
+    scores = math.prod(query[:-1]) * key[-2]
+    return 2 * scores * (like_keys * key[-1] + like_values * value[-1])
+
+
+def _access(op: Op, operand: View, place: Place) -> Places | None:
+    if place.dim != 0 or len(operand.shape) != 4 or _argument(op, "dropout_p"):
+        return None
+    views = views_in([op.args, op.kwargs, op.results])
+    return {v: place for v in views if len(v.shape) > 2 and v.shape[0] == operand.shape[0]}
+
+
+def _backward_workspace(op: Op, measured: Measured) -> int:
+    if not on_cuda(op):
+        return measured_or(lambda op: op.args[0].nbytes // 2)(op, measured)
+    # With dropout it reads the forward's seed, and tracing mistakes its device.
+    args = compat.operators.with_argument(op.kind.run, op.args, "dropout_p", 0.0)
+    in_float32 = measured_or(lambda op: 2 * op.args[0].nbytes)  # the query's gradient
+    return in_float32(dataclasses.replace(op, args=tuple(args)), measured)
+
+
+def _accepts(node: fx.Node, view: View, traced: torch.Tensor) -> bool:
+    trains = compat.operators.argument(node.target, node.args, node.kwargs, "compute_log_sumexp")
+    if "cudnn" in str(node.target) and trains is not False:
+        return False  # its backward expects the layouts that its forward saw
+    aligned = len(view.shape) == 4 and not any(n % 8 for n in (*view.strides[:-1], view.offset))
+    return aligned and view.strides[-1] == 1 == traced.stride(-1) and all(view.strides)
+
+
+def _with_real_dtypes(results: Any) -> Any:
+    """torch 2.11 traces the log-sum-exp as float32 even where the real one is float64."""
+    return results[0], results[1].to(accumulator(results[0].dtype))
+
+
+_FORWARD = OpKind(
+    Form.ALLOCATES,
+    graph_safe=True,
+    flops=_flops,
+    workspace=measured_or(lambda op: 0),
+    access=_access,
+)
+_BACKWARD = dataclasses.replace(
+    _FORWARD, sliceable=True, flops=lambda op: _flops(op, 3, 2), workspace=_backward_workspace
+)
+describe("_scaled_dot_product_.*_backward", _BACKWARD, accepts=_accepts)
+describe("_scaled_dot_product_.*_cpu", _FORWARD, accepts=_accepts, corrected=_with_real_dtypes)
+describe("_scaled_dot_product_.*", _FORWARD, accepts=_accepts)
+
+
+def _layer_workspace(op: Op, measured: Measured) -> int:
+    source, heads = op.args[0], _argument(op, "num_heads") or _argument(op, "num_head")
+    scores = 2 * heads * source.nbytes * source.shape[1] // source.shape[2]
+    found = measured(op) if on_cuda(op) else None
+    return 8 * source.nbytes + scores if found is None else found
+
+
+def _layer_access(op: Op, operand: View, place: Place) -> Places | None:
+    if place.dim != 0 or _argument(op, "mask") is not None:
+        return None
+    return {view: place for view in op.operands if len(view.shape) > 2}
+
+
+describe(
+    "_transformer_encoder_layer_fwd|_native_multi_head_attention",
+    dataclasses.replace(ATEN, uses_cublas=True, workspace=_layer_workspace, access=_layer_access),
+)

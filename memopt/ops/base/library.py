@@ -1,0 +1,163 @@
+"""Any operator that no rule rewrites runs as ATen runs it, on the layouts it was traced with.
+
+A family can `describe` its operators, and so say more than the safe defaults do.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.utils.flop_counter import flop_registry
+
+from ... import compat
+from ...errors import Unsupported
+from ...ir import Form, Op, OpKind, View, map_views, views_in
+from ...ir import strides as layouts
+from .builder import Builder
+
+_IN_PLACE_ACTIVATIONS = re.compile("relu|silu|hardtanh|leaky_relu|elu|hardswish|hardsigmoid")
+
+
+def counted_flops(op: Op) -> int:
+    """By PyTorch's own formula, if it has one."""
+    formula = flop_registry.get(getattr(op.kind.run, "overloadpacket", None))
+    if formula is None:
+        return 0
+    args, kwargs, results = map_views((op.args, op.kwargs, op.results), _on_meta)
+    return int(formula(*args, **kwargs, out_val=results if len(results) > 1 else results[0]))
+
+
+ATEN = OpKind(Form.ALLOCATES, flops=counted_flops)
+
+
+class Description(NamedTuple):
+    kind: OpKind = ATEN  # without a `run`, the operator itself is called
+    # Whether a node takes a view's layout as happily as that of the tensor it was traced with.
+    accepts: Callable[[fx.Node, View, torch.Tensor], bool] = lambda node, view, traced: False
+    corrected: Callable[[Any], Any] = lambda results: results  # where tracing gets them wrong
+
+
+_descriptions: dict[str, Description] = {}
+
+
+def describe(pattern: str, kind: OpKind = ATEN, **more: Any) -> None:
+    """For the ATen operators whose names match in full. The first description that matches wins."""
+    _descriptions[pattern] = Description(kind, **more)
+
+
+def any_dense_layout(node: fx.Node, view: View, traced: torch.Tensor) -> bool:
+    return layouts.is_dense(view.shape, view.strides)
+
+
+@functools.cache
+def _description(op: Any) -> Description:
+    name = op.overloadpacket.__name__ if op.namespace == "aten" else ""
+    matches = (each for pattern, each in _descriptions.items() if re.fullmatch(pattern, name))
+    return next(matches, Description())
+
+
+def _kind(op: Any, node: fx.Node, backward: bool, run: Any) -> OpKind:
+    kind, random = _description(op).kind, _is_random(node)
+    foreign = op.namespace != "aten"  # a collective, or a custom operator: it may keep state
+    always = op.namespace.startswith("_c10d") or node.meta.get("val") is None
+    return dataclasses.replace(
+        kind,
+        run=run or kind.run or op,
+        recomputable=not (random or foreign),
+        effect=random or always or (foreign and not backward),
+        graph_safe=kind.graph_safe and not random,
+    )
+
+
+def _is_random(node: fx.Node) -> bool:
+    op: Any = node.target
+    if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in op.__name__:
+        return False
+    # Attention has the tag even if it drops nothing.
+    return compat.operators.argument(op, node.args, node.kwargs, "dropout_p") != 0
+
+
+def as_traced(b: Builder, view: View, traced: torch.Tensor) -> View:
+    strides = traced.stride()
+    if not layouts.same_layout(view.shape, view.strides, strides):
+        strides = layouts.dense_like(view.shape, strides)
+    return b.in_layout(view, strides)
+
+
+def _on_meta(view: View) -> torch.Tensor:
+    return torch.empty(view.shape, dtype=view.dtype, device="meta")
+
+
+def _empty(view: View) -> torch.Tensor:
+    return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=view.device)
+
+
+def call(b: Builder, node: fx.Node, run: Any = None) -> Any:
+    """Emit the node's operator as it is, or `run` in its place, and return its results."""
+    op: Any = node.target
+    if not isinstance(op, compat.operators.Operator) or compat.operators.mutates(op):
+        raise Unsupported(f"the graph calls {op}, which is not a functional operator")
+    if compat.operators.updates_statistics(op, node.args, node.kwargs):
+        raise Unsupported(f"the graph calls {op}, which updates statistics without saying so")
+    description, changed = _description(op), []
+
+    def operand(source: fx.Node) -> Any:
+        view, traced = b.values[source], source.meta.get("val")
+        if not (isinstance(view, View) and isinstance(traced, torch.Tensor)):
+            return view
+        if _is_random(node) or not description.accepts(node, view, traced):
+            view = as_traced(b, view, traced)
+        if not layouts.same_layout(view.shape, view.strides, traced.stride()):
+            changed.append(traced)
+        return view
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
+    value: Any = node.meta.get("val")
+    if changed and description.kind.form is Form.ALLOCATES:  # the results' layouts may follow
+        value = compat.fake.call(changed[0], op, lambda: map_views((args, kwargs), _empty))
+    value = description.corrected(value)
+    several = isinstance(value, list | tuple)
+    results = [_result(b, op, item) for item in (value if several else [value])]
+    if several and len(results) == 1:
+        run = _first_of(run or op)
+    listed = [item if isinstance(item, View) else None for item in results]
+    kind = _kind(op, node, b.backward, run)
+    b.emit(kind, args, listed, kwargs=kwargs, reuses=_in_place(node, args, listed))
+    return results if several else results[0]
+
+
+def _result(b: Builder, op: Any, item: Any) -> Any:
+    if not isinstance(item, torch.Tensor):
+        return item
+    if item.layout != torch.strided or not all(isinstance(n, int) for n in item.shape):
+        raise Unsupported(f"{op} gives a sparse tensor, or one whose shape depends on data")
+    strides = item.stride() if layouts.is_dense(item.shape, item.stride()) else None
+    strides = strides or layouts.dense(item.shape, layouts.order_of(item.stride()))
+    return b.new(item.shape, item.dtype, strides, item.device)
+
+
+def _first_of(op: Any) -> Callable[..., torch.Tensor]:
+    return lambda *args, **kwargs: op(*args, **kwargs)[0]
+
+
+def written_as(node: fx.Node) -> str:
+    """The name of the function or method that the model called; empty if that is not known."""
+    source = (node.meta.get("source_fn_stack") or [(None, "")])[-1][1]
+    return getattr(source, "__name__", str(source))
+
+
+def _in_place(node: fx.Node, args: Any, results: Any) -> Any:
+    """What eager may have done in place. Only the estimate of eager's memory relies on this."""
+    op: Any = node.target
+    name = op.overloadpacket.__name__
+    if not _IN_PLACE_ACTIVATIONS.fullmatch(name):
+        written = written_as(node) or f"{name}_"
+        in_place = written.endswith("_") or written == f"i{name}" or written == "itruediv"
+        if torch.Tag.pointwise not in op.tags or "backward" in name or not in_place:
+            return ()
+    out = results[0].storage
+    return tuple((out, v.storage) for v in views_in(args) if v.storage.nbytes == out.nbytes)

@@ -1,0 +1,156 @@
+"""The fused loop: from a nest of statements to the kernel that runs it."""
+
+import math
+import weakref
+from collections.abc import Sequence
+
+from ...ir import Expr, Form, Nest, Op, OpKind, Place, Places, Ref, View
+from ...kernels import launch
+from ...kernels.fused_loop import FusedLoop
+from ...kernels.loop import Loop, Operand, Store, Value
+
+_built = weakref.WeakKeyDictionary[Op, tuple[FusedLoop, tuple[View, ...]]]()
+
+
+def _kernel(op: Op) -> tuple[FusedLoop, tuple[View, ...]]:
+    if op not in _built:
+        _built[op] = _build(op)
+    return _built[op]
+
+
+def _in_triton(op: Op) -> bool:
+    dtypes = [view.dtype for view in _kernel(op)[1]]
+    return launch.supports(dtypes + [statement.out.dtype for statement in op.nest.statements])
+
+
+def _access(op: Op, operand: View, place: Place) -> Places | None:
+    """`place` is among the loop's own dimensions."""
+    found: Places = {}
+    summed = set()
+    for statement in op.nest.statements:
+        for ref in statement.inputs:
+            if ref in summed or (ref.storage is None and ref.strides[place.dim]):
+                return None
+            if ref.strides[place.dim]:
+                found[ref] = place
+        if statement.out.strides[place.dim]:
+            found[statement.out] = place
+        elif statement.reduce == "sum":
+            found[statement.out] = None
+            summed.add(statement.out)
+        else:
+            return None
+    return found
+
+
+LOOP = OpKind(
+    Form.LOOP,
+    _kernel,
+    graph_safe=True,
+    in_triton=_in_triton,
+    workspace=lambda op, measured: _kernel(op)[0].reference_workspace,
+    access=_access,
+)
+
+
+def _build(op: Op) -> tuple[FusedLoop, tuple[View, ...]]:
+    nest = op.nest
+    refs: dict[Ref, int] = {}
+    values: dict[tuple[Value, str], int] = {}  # numbering them removes common subexpressions
+    made: dict[Ref, int] = {}
+
+    def number(op: str, args: tuple[int, ...] = (), detail: object = None) -> int:
+        exact = repr(detail)  # 0, 0.0 and -0.0 are equal as keys
+        return values.setdefault((Value(op, args, detail), exact), len(values))
+
+    def evaluate(expr: Expr, inputs: Sequence[Ref]) -> int:
+        if expr.op != "load":
+            return number(expr.op, tuple(evaluate(arg, inputs) for arg in expr.args), expr.detail)
+        ref = inputs[expr.detail]
+        return made[ref] if ref in made else number("load", (), refs.setdefault(ref, len(refs)))
+
+    for statement in nest.statements:
+        value = evaluate(statement.expr, statement.inputs)
+        if not statement.splits:
+            value = number(statement.reduce, (value,)) if statement.reduce else value
+            value = number("cast", (value,), statement.out.dtype)
+        made[statement.out] = value
+    stores = [
+        Store(
+            refs.setdefault(s.out, len(refs)),
+            made[s.out],
+            s.reduce if s.splits and s.reduce else "value",
+        )
+        for s in nest.statements
+        if s.target in op.writes
+    ]
+
+    groups = [_coalesce(nest.shape, dims, list(refs)) for dims in _roles(nest, list(refs))]
+    if not any(s.reduce or not all(s.out.strides) for s in nest.statements):
+        groups = _elementwise_roles(groups[1])
+    dims = [dim for group in groups for dim, _ in group]
+    operands = tuple(
+        Operand(
+            ref.dtype if ref.storage else None,
+            tuple(ref.strides[dim] for dim in dims),
+            _is_padded(ref, groups),
+        )
+        for ref in refs
+    )
+    batch, rows, cols = (tuple(size for _, size in group) for group in groups)
+    splits = max(statement.splits for statement in nest.statements)
+    loop = Loop(
+        batch, rows, cols, operands, tuple(v for v, _ in values), tuple(stores), splits, op.effect
+    )
+    starts = (View(ref.storage, ref.dtype, (1,), (1,), ref.offset) for ref in refs if ref.storage)
+    return FusedLoop(loop), tuple(starts)
+
+
+def _is_padded(ref: Ref, groups: list[list[tuple[int, int]]]) -> bool:
+    """Whether rows of an odd length lie in slots of a round one, inside the storage."""
+    if ref.storage is None or ref.storage.replaces or len(groups[2]) != 1 or not groups[1]:
+        return False
+    (dim, width), outer = groups[2][0], [(ref.strides[d], n) for d, n in groups[0] + groups[1]]
+    end = ref.offset + sum(stride * (size - 1) for stride, size in outer) + width + -width % 8
+    aligned = not any(stride % 8 or stride < width for stride, _ in outer) and not ref.offset % 8
+    fits = end * ref.dtype.itemsize <= ref.storage.nbytes
+    return bool(width % 8) and ref.strides[dim] == 1 and aligned and fits
+
+
+def _roles(nest: Nest, refs: Sequence[Ref]) -> tuple[list[int], list[int], list[int]]:
+    """Batch, row and column dimensions, each outermost first in a whole operand's memory."""
+
+    def rank(ref: Ref) -> tuple[bool, bool]:
+        # A tile serves one layout along its rows and one along its columns, but none across tiles.
+        whole = ref.storage is not None and all(ref.strides)
+        return whole, whole and all(ref.strides[dim] > min(ref.strides) for dim in down)
+
+    across = frozenset[int]().union(*(s.out.constant_dims for s in nest.statements if not s.splits))
+    down = frozenset[int]().union(*(s.out.constant_dims for s in nest.statements if s.splits))
+    outs = [s.out for s in nest.statements if s.out in refs]
+    major = max([*outs, *refs], key=rank).strides
+    order = sorted(range(len(nest.shape)), key=lambda dim: -(major[dim] or math.inf))
+    if down and not across:
+        innermost = max(order.index(dim) for dim in down)
+        across = frozenset(order[innermost + 1 :])
+    rows = down or frozenset(order) - across
+    batch = [dim for dim in order if dim not in rows and dim not in across]
+    return batch, [dim for dim in order if dim in rows], [dim for dim in order if dim in across]
+
+
+def _coalesce(shape: Sequence[int], dims: list[int], refs: Sequence[Ref]) -> list[tuple[int, int]]:
+    """Join neighbours that every operand walks as one: (the innermost dimension, the size)."""
+    joined: list[tuple[int, int]] = []
+    for dim in dims:
+        if joined and all(r.strides[joined[-1][0]] == r.strides[dim] * shape[dim] for r in refs):
+            joined[-1] = (dim, joined[-1][1] * shape[dim])
+        else:
+            joined.append((dim, shape[dim]))
+    return joined
+
+
+def _elementwise_roles(dims: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+    # A long dimension makes rows by itself, which spares each row a division.
+    if len(dims) > 2 and dims[-2][1] >= 512:
+        return [dims[:-2], dims[-2:-1], dims[-1:]]
+    return [[], dims[:-1], dims[-1:]]

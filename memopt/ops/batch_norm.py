@@ -1,0 +1,88 @@
+"""Batch norm in three steps: statistics, which run once and are kept; apply, which is free to
+recompute; and backward, a reduction and then an elementwise pass.
+
+The input is never recovered from the output, since a scale may be zero.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..ir import View, views
+from .base.builder import Builder, accumulator
+from .base.registry import only_backward_reads, rule
+from .base.terms import Term, apply, term, varying
+
+aten = torch.ops.aten
+
+
+def _per_channel(x: View, vector: View) -> View:
+    return views.along(vector, [1], len(x.shape))
+
+
+def _other_dims(x: View) -> list[int]:
+    return [0, *range(2, len(x.shape))]
+
+
+def _times(value: Term, factor: View | None) -> Term:
+    return value if factor is None else value * factor
+
+
+def _apply(b: Builder, x: View, mean: View, scale: View, bias: View | None) -> View:
+    # Subtracting first keeps precision when the mean is large.
+    y = (term(x) - _per_channel(x, mean)) * _per_channel(x, scale)
+    return b.map(y if bias is None else y + _per_channel(x, bias), x.dtype)
+
+
+@rule(aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
+def training(b: Builder, node: fx.Node, x: View, weight: Any, bias: Any, *rest: Any) -> Any:
+    *running, is_training, momentum, eps = rest
+    count = x.numel // max(1, x.shape[1])
+    if not b.can_fuse(x) or not is_training or count < 2 or not only_backward_reads(node, 1, 2):
+        return None
+    mean, m2 = (views.without(each, _other_dims(x)) for each in b.moments(x, _other_dims(x)))
+    invstd = b.map(apply("rsqrt", term(m2) * varying(1 / count) + varying(eps)), mean.dtype)
+    scale = b.map(_times(term(invstd), weight), mean.dtype)
+    news = term(mean), term(m2) * varying(1 / (count - 1))
+    updated = [
+        b.map(term(old) * varying(1 - momentum) + new * varying(momentum), old.dtype)
+        for old, new in zip(running, news)
+    ]
+    return _apply(b, x, mean, scale, bias), mean, invstd, *updated
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def frozen(b: Builder, node: fx.Node, x: View, weight: Any, bias: Any, *rest: Any) -> Any:
+    running_mean, running_var, _, eps = rest
+    if not b.can_fuse(x) or not only_backward_reads(node, 1, 2):
+        return None
+    # Backward uses these copies, because a training call may update the buffers meanwhile.
+    mean, invstd, scale = (b.new(x.shape[1:2], accumulator(x.dtype)) for _ in range(3))
+    inverse = apply("rsqrt", term(running_var) + varying(eps))
+    b.assign((mean, term(running_mean)), (invstd, inverse), (scale, _times(term(invstd), weight)))
+    return _apply(b, x, mean, scale, bias), mean, invstd
+
+
+@rule(aten.native_batch_norm_backward.default)
+def backward(b: Builder, node: fx.Node, g: View, x: View, weight: Any, *rest: Any) -> Any:
+    _, _, mean, invstd, is_training, _, wanted = rest
+    if not b.can_fuse(g, x) or mean is None or mean.shape != x.shape[1:2]:
+        return None
+    dims, share = _other_dims(x), varying(x.shape[1] / x.numel)
+    centred = term(x) - _per_channel(x, mean)
+    total, product = (
+        views.without(each, dims) for each in b.sums([term(g), term(g) * centred], x, dims)
+    )
+
+    dtype = mean.dtype if weight is None else weight.dtype
+    grad_weight = b.map(term(product) * invstd, dtype) if wanted[1] else None
+    grad_bias = b.map(term(total), dtype) if wanted[2] else None
+    scale = term(_per_channel(x, invstd))
+    scale = scale if weight is None else scale * _per_channel(x, weight)
+    if not is_training:
+        return b.map(term(g) * scale, x.dtype), grad_weight, grad_bias
+    shift = b.map(term(total) * share, mean.dtype)
+    slope = b.map(term(product) * share * invstd * invstd, mean.dtype)
+    grad = (term(g) - _per_channel(x, shift) - centred * _per_channel(x, slope)) * scale
+    return b.map(grad, x.dtype), grad_weight, grad_bias

@@ -1,0 +1,293 @@
+"""Convolutions, channels-last whatever the user's layout, and written straight into the arena.
+
+- Bias and its gradient are loops, so they fuse with what is around them.
+- A 1x1 convolution is a matrix product. On CUDA it stays with cuDNN in float32, which is allowed
+  TF32 where `mm` is not, and in a small graph that would otherwise never start cuBLAS.
+- A stride-1 data gradient is a forward convolution with flipped, transposed weights, because only
+  the forward one has a real `out=`.
+- The two gradients are separate ops, so that the input is freed before its gradient is made.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from .. import compat
+from ..ir import Form, Op, OpKind, View, views
+from ..ir import strides as layouts
+from . import stem
+from .base.builder import FLOATS, Builder
+from .base.kinds import leading, measured_or, on_cuda
+from .base.library import counted_flops, describe
+from .base.registry import pair, rule
+from .base.terms import apply, index, integer, term, where
+from .matmul import MM
+
+aten = torch.ops.aten
+_PROBE_ELEMENTS = 1 << 24
+_CUDNN = compat.operators.direct(aten.cudnn_convolution.out)
+_BACKWARD = compat.operators.direct(aten.convolution_backward.default)
+
+
+class Geometry(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    traced: "Traced | None" = None
+
+
+class Traced(NamedTuple):
+    """A float32 convolution as eager would call it."""
+
+    image: tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+    weight: tuple[tuple[int, ...], tuple[int, ...]]
+    how: Geometry
+    device: torch.device
+
+
+@functools.cache
+def _eager_uses_tf32(traced: Traced, flags: Any) -> bool:
+    """TF32 is only allowed, and cuDNN often does without for few channels or another layout."""
+    (shape, strides), step = traced.image, 2.0**-12  # too fine for TF32
+    batch = max(1, min(shape[0], _PROBE_ELEMENTS // math.prod(shape[1:])))
+    last = layouts.is_channels_last(shape, strides)
+    layout = torch.channels_last if last else torch.contiguous_format
+    options: Any = {"dtype": torch.float32, "device": traced.device}
+    image = torch.empty((batch, *shape[1:]), memory_format=layout, **options)
+    weight = torch.empty_strided(*traced.weight, **options).fill_(1)
+    ones, more = (convolve(image.fill_(value), weight, traced.how).max() for value in (1, 1 + step))
+    return bool(more < ones * (1 + step / 2))
+
+
+def cudnn_convolve(
+    x: torch.Tensor, weight: torch.Tensor, how: Geometry, *, out: torch.Tensor
+) -> None:
+    stride, padding, dilation, groups, traced = how
+    *flags, tf32 = every = compat.cuda.cudnn_flags()
+    tf32 = tf32 and (traced is None or _eager_uses_tf32(traced, every))  # never less exact
+    _CUDNN(x, weight, padding, stride, dilation, groups, *flags, tf32, out=out)
+
+
+def convolve(x: torch.Tensor, weight: torch.Tensor, how: Geometry) -> torch.Tensor:
+    return torch.convolution(x, weight, None, *how[:3], False, (0, 0), how[3])
+
+
+def data_gradient(g: torch.Tensor, weight: torch.Tensor, shape: Any, how: Geometry) -> torch.Tensor:
+    # Only the input's shape matters. ATen would copy a stand-in for it into a full tensor, so
+    # ask for the transposed convolution, which is the same computation.
+    stride, padding, dilation, groups, _ = how
+    reached = zip(g.shape[2:], stride, padding, dilation, weight.shape[2:])
+    extra = [
+        n - ((m - 1) * s - 2 * p + d * (k - 1) + 1)
+        for n, (m, s, p, d, k) in zip(shape[2:], reached)
+    ]
+    return torch.convolution(g, weight, None, stride, padding, dilation, True, extra, groups)
+
+
+def weight_gradient(g: torch.Tensor, x: torch.Tensor, shape: Any, how: Geometry) -> torch.Tensor:
+    layout = torch.channels_last if x.stride(1) == 1 else torch.contiguous_format
+    weight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+    wanted = (False, True, False)
+    return _BACKWARD(g, x, weight, None, *how[:3], False, (0, 0), how[3], wanted)[1]
+
+
+def _flops(pixels: Any, weight_shape: Any) -> int:
+    return 2 * pixels[0] * math.prod(pixels[2:]) * math.prod(weight_shape)
+
+
+def _estimated_workspace(op: Op) -> int:
+    first, sizes = op.operands[0], sorted(view.nbytes for view in op.operands)
+    if on_cuda(op):
+        return 2 * sizes[0]
+    if first.dtype == torch.float64:  # unfolds the input, once for each tap of a 3x3 window
+        return 9 * first.nbytes
+    return 2 * sizes[0] + (sizes[1] if len(op.results) > 1 else 0)
+
+
+def _kind(form: Form, run: Any, flops: Any, access: Any, graph_safe: bool = True) -> OpKind:
+    workspace = measured_or(_estimated_workspace)
+    return OpKind(
+        form,
+        run,
+        graph_safe=graph_safe,
+        sliceable=True,
+        flops=flops,
+        workspace=workspace,
+        access=access,
+    )
+
+
+def _forward_flops(op: Op) -> int:
+    return _flops(op.operands[-1].shape, op.args[1].shape)
+
+
+_CUDNN_CONVOLVE = _kind(Form.FILLS, cudnn_convolve, _forward_flops, leading(1))
+_CONVOLVE = _kind(Form.ALLOCATES, convolve, _forward_flops, leading(1))
+_DATA_GRADIENT = _kind(
+    Form.ALLOCATES, data_gradient, lambda op: _flops(op.args[0].shape, op.args[1].shape), leading(1)
+)
+_WEIGHT_GRADIENT = _kind(
+    Form.ALLOCATES,
+    weight_gradient,
+    lambda op: _flops(op.args[0].shape, op.args[2]),
+    leading(2, [0]),
+)
+# Those of one or three dimensions, and transposed ones, stay as they are.
+describe("convolution", _kind(Form.ALLOCATES, None, counted_flops, leading(1), False))
+describe(
+    "convolution_backward", _kind(Form.ALLOCATES, None, counted_flops, leading(2, [1, 2]), False)
+)
+
+
+def _geometry(b: Builder, x: View, weight: View, *args: Any) -> Geometry | None:
+    stride, padding, dilation, transposed, _, groups = args
+    if transposed or len(x.shape) != 4 or x.dtype not in FLOATS or not b.can_fuse(x, weight):
+        return None
+    if b.device.type == "cuda" and not _cudnn_takes(x):
+        return None
+    return Geometry(pair(stride), pair(padding), pair(dilation), groups)
+
+
+def _cudnn_takes(x: View) -> bool:
+    if torch.version.hip or not (
+        torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()
+    ):
+        return False
+    return x.dtype != torch.bfloat16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
+
+
+def _last(b: Builder, x: View) -> View:
+    return b.in_layout(x, layouts.channels_last(x.shape))
+
+
+def _new(b: Builder, shape: Any, dtype: torch.dtype) -> View:
+    return b.new(shape, dtype, layouts.channels_last(shape))
+
+
+def _matrix(x: View) -> View:
+    """A channels-last tensor with a row for each pixel."""
+    return views.restride(x, (x.numel // x.shape[1], x.shape[1]), (x.shape[1], 1))
+
+
+def _is_pointwise(weight: View, how: Geometry) -> bool:
+    return weight.shape[2:] == (1, 1) and how.padding == (0, 0) and how.groups == 1
+
+
+def _convolve(b: Builder, x: View, weight: View, how: Geometry, shape: Any) -> View:
+    x, out, cuda = _last(b, x), _new(b, shape, x.dtype), b.device.type == "cuda"
+    needs_cudnn = cuda and (x.dtype == torch.float32 or not b.affords_cublas)
+    if _is_pointwise(weight, how) and how.stride == (1, 1) and not needs_cudnn:
+        matrix = views.without(views.permute(weight, 1, 0, 2, 3), [2, 3])
+        b.call(MM, (_matrix(x), matrix), _matrix(out), name="convolution")
+        return out
+    weight = _last(b, weight)
+    # cuDNN guesses the output's layout from its operands, so one must be beyond doubt.
+    certain = any(layouts.is_channels_last(each.shape, each.strides) for each in (x, weight))
+    certain = certain and x.dtype != torch.float64  # for which it is always contiguous
+    direct = cuda and certain and max(x.numel, out.numel) < 2**31
+    return b.call(
+        _CUDNN_CONVOLVE if direct else _CONVOLVE, (x, weight, how), out, name="convolution"
+    )
+
+
+@rule(aten.convolution.default)
+def forward(b: Builder, node: fx.Node, x: View, weight: View, bias: View | None, *args: Any) -> Any:
+    if (how := _geometry(b, x, weight, *args)) is None:
+        return None
+    shape = tuple(node.meta["val"].shape)
+    traced = None
+    if x.dtype == torch.float32 and b.device.type == "cuda":
+        image, kernel = (node.args[at].meta["val"] for at in (0, 1))  # type: ignore[union-attr]
+        traced = Traced((x.shape, image.stride()), (weight.shape, kernel.stride()), how, b.device)
+    if stem.applies(b, x, weight, how):
+        x, weight, how = (
+            stem.fold_input(b, x, weight, how, shape),
+            stem.fold_weight(b, weight, how),
+            _PLAIN,
+        )
+    out = _convolve(b, x, weight, how._replace(traced=traced), shape)
+    return out if bias is None else b.map(term(out) + views.along(bias, [1], 4), out.dtype)
+
+
+_PLAIN = Geometry((1, 1), (0, 0), (1, 1), 1)
+
+
+def _transposed(b: Builder, weight: View, groups: int) -> View:
+    """The weights of the convolution that carries gradients back."""
+    outs, ins, *window = weight.shape
+    if window == [1, 1] and groups == 1:
+        return views.permute(weight, 1, 0, 2, 3)
+    down, across = weight.strides[2:]
+    corner = (window[0] - 1) * down + (window[1] - 1) * across
+    source = views.restride(weight, weight.shape, (*weight.strides[:2], -down, -across), corner)
+    result = _new(b, (ins * groups, outs // groups, *window), weight.dtype)
+
+    def by_group(view: View) -> View:
+        rows = view.shape[0] // groups
+        strides = (rows * view.strides[0], *view.strides)
+        return views.restride(view, (groups, rows, *view.shape[1:]), strides)
+
+    b.assign((by_group(result), term(views.permute(by_group(source), 0, 2, 1, 3, 4))))
+    return result
+
+
+def _spread(b: Builder, small: View, shape: Any, stride: tuple[int, ...]) -> View:
+    """Put each pixel at the corner of a cell of zeros. The loop that adds it on absorbs this."""
+    out = _new(b, shape, small.dtype)
+    n, c, h, w = small.shape
+    sn, sc, sh, sw = out.strides
+    cells = views.restride(
+        out, (n, c, h, stride[0], w, stride[1]), (sn, sc, sh * stride[0], sh, sw * stride[1], sw)
+    )
+    corner = apply("eq", index(3) + index(5), integer(0))
+    b.assign((cells, where(corner, views.along(small, [0, 1, 2, 4], 6), 0)))
+    return out
+
+
+def _data_gradient(b: Builder, g: View, weight: View, shape: Any, how: Geometry) -> View:
+    padding = tuple(d * (k - 1) - p for d, k, p in zip(how.dilation, weight.shape[2:], how.padding))
+    if how.stride == (1, 1) and min(padding) >= 0:
+        return _convolve(
+            b, g, _transposed(b, weight, how.groups), how._replace(padding=padding), shape
+        )
+    if _is_pointwise(weight, how) and not any(n % s for n, s in zip(shape[2:], how.stride)):
+        small = _convolve(b, g, _transposed(b, weight, 1), _PLAIN, (*shape[:2], *g.shape[2:]))
+        return _spread(b, small, shape, how.stride)
+    args = (g, _last(b, weight), shape, how)
+    return b.call(_DATA_GRADIENT, args, _new(b, shape, g.dtype))
+
+
+def _weight_gradient(b: Builder, g: View, x: View, weight: View, how: Geometry) -> View:
+    # For grouped channels-last weights, oneDNN's workspace is some 250 times their size.
+    wasteful = how.groups > 1 and x.nbytes < 100 * weight.nbytes
+    # And with a part of a block of channels it corrupts memory: uxlfoundation/oneDNN#6035.
+    unsafe = weight.shape[2:] == (1, 1) and how.stride != (1, 1) and weight.shape[1] % 16
+    plain = b.device.type == "cpu" and (wasteful or unsafe)
+    layout = layouts.dense if plain else layouts.channels_last
+    g, x = (b.in_layout(each, layout(each.shape)) for each in (g, x))
+    out = b.new(weight.shape, g.dtype, layout(weight.shape))
+    return b.call(_WEIGHT_GRADIENT, (g, x, weight.shape, how), out)
+
+
+@rule(aten.convolution_backward.default)
+def backward(b: Builder, node: fx.Node, g: View, x: View, weight: View, _: Any, *args: Any) -> Any:
+    wanted = args[-1]
+    if (how := _geometry(b, x, weight, *args[:-1])) is None or not b.can_fuse(g):
+        return None
+    g = _last(b, g)
+    grad_input = grad_weight = grad_bias = None
+    if wanted[2]:
+        total = views.without(b.sums([term(g)], g, [0, 2, 3])[0], [0, 2, 3])
+        grad_bias = b.map(term(total), g.dtype)
+    if wanted[1] and stem.applies(b, x, weight, how):
+        folded = stem.fold_input(b, x, weight, how, g.shape), stem.fold_weight(b, weight, how)
+        grad_weight = stem.unfold_weight(b, _weight_gradient(b, g, *folded, _PLAIN), weight, how)
+    elif wanted[1]:
+        grad_weight = _weight_gradient(b, g, x, weight, how)
+    if wanted[0]:
+        grad_input = _data_gradient(b, g, weight, x.shape, how)
+    return grad_input, grad_weight, grad_bias

@@ -1,0 +1,144 @@
+"""Operators that only move or convert data: casts, clones, fills, writes to a part."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ..ir import Form, OpKind, View, views
+from ..ir import strides as layouts
+from .base.builder import COPY, FLOATS, Builder
+from .base.library import any_dense_layout, describe
+from .base.registry import rule
+from .base.terms import apply, index, integer, raw, term, varying, where
+from .views import strided
+
+aten = torch.ops.aten
+describe("constant_pad_nd", accepts=any_dense_layout)
+
+
+class Cast(NamedTuple):
+    """Of a storage that holds another's values in a new dtype."""
+
+    out: View
+    source: View
+
+
+@rule(aten.clone.default)
+def clone(b: Builder, node: fx.Node, x: View, memory_format: Any = None) -> View | None:
+    # Nothing is ever overwritten while it is needed, and whoever needs a layout asks for it.
+    # But the caller may change an input, and a clone of a slice frees the rest.
+    shared = x.storage in b.inputs or any(user.op == "output" for user in node.users)
+    if not shared and x.nbytes == x.storage.nbytes and layouts.is_dense(x.shape, x.strides):
+        return x
+    return b.copy(x, b.new(x.shape, x.dtype, node.meta["val"].stride(), x.device))
+
+
+@rule(aten._to_copy.default)
+def to_copy(b: Builder, node: fx.Node, x: View, **options: Any) -> View | None:
+    result = node.meta["val"]
+    if not b.can_fuse(x) or result.device != x.device or result.dtype not in FLOATS:
+        return None
+    if options.get("pin_memory"):
+        return None
+    out = b.map(raw(x), result.dtype)
+    b.note(out.storage, Cast(out, x))
+    return out
+
+
+def before_widening(b: Builder, view: View) -> View:
+    """The same values in the narrower dtype that they were cast from, if they were."""
+    if (cast := b.fact(Cast, view.storage)) is None:
+        return view
+    out, source = cast
+    if source.dtype not in FLOATS or source.dtype.itemsize >= view.dtype.itemsize:
+        return view
+    whole = all(
+        v.numel == out.numel and layouts.same_layout(v.shape, v.strides, layouts.dense(v.shape))
+        for v in (out, view)
+    )
+    narrow = views.reshaped(source, view.shape) if whole else None
+    # The cast may also have closed gaps, and kernels walk a row element by element.
+    return narrow if narrow and narrow.strides[-1:] in ((), (1,)) else view
+
+
+@rule(aten.copy.default)
+def copy(b: Builder, node: fx.Node, like: View, x: View, non_blocking: bool = False) -> View:
+    if b.can_fuse(like, x) and like.dtype in FLOATS:
+        return b.map(raw(x), like.dtype, like.shape)
+    return b.call(COPY, (x,), b.like(like))
+
+
+# ATen's own `copy` and `*_scatter` clone the whole storage behind their argument, which for a
+# tensor in an arena is the arena. So these never go to ATen.
+_SCATTERS: dict[Any, Any] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+}
+
+
+def _patched(base: torch.Tensor, patch: torch.Tensor, *where: Any, out: torch.Tensor) -> None:
+    shape, strides, shift = where
+    out.copy_(base).as_strided(shape, strides, out.storage_offset() + shift).copy_(patch)
+
+
+_PATCH = OpKind(Form.FILLS, _patched)
+
+
+def _scatter(b: Builder, base: View, patch: View, out: View, part: View) -> View:
+    if part.numel == out.numel and layouts.is_dense(part.shape, part.strides):
+        b.copy(patch, part)
+        return out
+    return b.call(_PATCH, (base, patch, part.shape, part.strides, part.offset), out)
+
+
+@rule(*_SCATTERS)
+def scatter(b: Builder, node: fx.Node, base: View, patch: View, *args: Any, **kwargs: Any) -> View:
+    out = b.like(base)
+    return _scatter(
+        b, base, patch, out, views.through(_SCATTERS[node.target], out, *args, **kwargs)
+    )
+
+
+@rule(aten.as_strided_scatter.default)
+def scatter_strided(b: Builder, node: fx.Node, base: View, patch: View, *args: Any) -> View:
+    shape, strides, offset = (*args, None)[:3]
+    traced = node.all_input_nodes[0].meta["val"]
+    out = b.new(base.shape, base.dtype, traced.stride(), base.device)
+    return _scatter(b, base, patch, out, strided(out, traced, shape, strides, offset))
+
+
+def _constant(b: Builder, node: fx.Node, value: Any) -> View | None:
+    result = node.meta["val"]
+    if result.device != b.device or result.dtype not in FLOATS or not result.numel():
+        return None
+    if isinstance(value, View) or not layouts.is_dense(result.shape, result.stride()):
+        return None
+    out = b.new(result.shape, result.dtype, result.stride())
+    b.assign((out, varying(value)))
+    return out
+
+
+rule(aten.zeros_like, aten.new_zeros, aten.zeros)(lambda b, node, *_, **__: _constant(b, node, 0))
+rule(aten.ones_like, aten.new_ones, aten.ones)(lambda b, node, *_, **__: _constant(b, node, 1))
+rule(aten.fill.Scalar, aten.full_like, aten.full.default)(
+    lambda b, node, _, value, **__: _constant(b, node, value)
+)
+
+
+@rule(aten.select_backward.default)
+def select_backward(
+    b: Builder, node: fx.Node, g: View, shape: Any, dim: int, at: int
+) -> View | None:
+    if not b.can_fuse(g):
+        return None
+    dim %= len(shape)
+    spread = views.along(g, [d for d in range(len(shape)) if d != dim], len(shape))
+    chosen = apply("eq", index(dim), integer(at % shape[dim]))
+    return b.map(where(chosen, term(spread), 0), g.dtype, shape)
+
+
+@rule(aten.slice_backward.default)
+def slice_backward(b: Builder, node: fx.Node, g: View, shape: Any, *_: Any) -> View | None:
+    return g if g.shape == tuple(shape) else None

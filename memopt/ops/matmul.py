@@ -1,0 +1,203 @@
+"""Matrix products. They stay with cuBLAS, which gets aligned rows and adds the bias."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from .. import compat
+from ..ir import Form, Measured, Op, OpKind, Place, Places, View, views
+from ..ir import strides as layouts
+from .base import library
+from .base.builder import Builder
+from .base.kinds import leading
+from .base.library import describe
+from .base.registry import rule
+
+aten = torch.ops.aten
+_ALIGNMENT = 8  # elements of 16 bits
+_WORTH_PADDING = 1 << 31  # multiplications
+_DWARFS_CUBLAS = 128 << 20  # bytes in one tensor; its workspaces take 65 MiB on an H100
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+
+
+def _flops(op: Op) -> int:
+    *_, left, _, out = op.operands
+    return 2 * math.prod(out.shape) * left.shape[-1]
+
+
+def _copied_operands(op: Op, measured: Measured) -> int:
+    matrices = (view for view in op.operands[:-1] if len(view.shape) > 1)
+    return sum(view.nbytes for view in matrices if 1 not in view.strides[-2:])
+
+
+def _access(op: Op, operand: View, place: Place) -> Places | None:
+    *bias, left, right, out = op.operands
+    if (operand, place.dim) == (left, 0) and left != right and all(len(b.shape) < 2 for b in bias):
+        return {left: place, out: place}
+    if (operand, place.dim) in ((left, 1), (right, 0)) and left != right and not bias:
+        return {left: Place(1, place.inner), right: Place(0, place.inner), out: None}
+    return None
+
+
+def _has_a_unit_stride(node: fx.Node, view: View, traced: torch.Tensor) -> bool:
+    return 1 in view.strides[-2:]
+
+
+# Of ATen's `out=` variants only these are real. Others allocate a result and then copy it.
+_PRODUCT = OpKind(
+    Form.FILLS, graph_safe=True, uses_cublas=True, flops=_flops, workspace=_copied_operands
+)
+MM = dataclasses.replace(_PRODUCT, run=torch.mm, access=_access)
+_ADDMM = dataclasses.replace(MM, run=torch.addmm)
+describe("mm", MM, accepts=_has_a_unit_stride)
+describe("addmm", _ADDMM, accepts=_has_a_unit_stride)
+describe(
+    "bmm",
+    dataclasses.replace(_PRODUCT, run=torch.bmm, access=leading(2)),
+    accepts=_has_a_unit_stride,
+)
+describe("baddbmm", dataclasses.replace(_PRODUCT, run=torch.baddbmm), accepts=_has_a_unit_stride)
+describe(".*(addbmm|mv|._mm|linalg).*", dataclasses.replace(library.ATEN, uses_cublas=True))
+
+
+def affords_cublas(nodes: Sequence[fx.Node]) -> bool:
+    """Whether a graph pays for cuBLAS's workspaces anyway, or is large enough to bear them."""
+    values = (node.meta.get("val") for node in nodes)
+    return any(node.target in _PRODUCTS for node in nodes) or any(
+        isinstance(value, torch.Tensor) and value.numel() * value.itemsize >= _DWARFS_CUBLAS
+        for value in values
+    )
+
+
+class _Aligned(NamedTuple):
+    """Of a matrix and a phase: its copy with aligned rows."""
+
+    view: View
+
+
+class _Product(NamedTuple):
+    """Of a storage that holds `left @ right`."""
+
+    left: View
+    right: View
+    out: View
+
+
+def _round_up(size: int) -> int:
+    return size + -size % (8 * _ALIGNMENT) if size % _ALIGNMENT else size
+
+
+def _with_aligned_rows(b: Builder, shape: tuple[int, ...], dtype: torch.dtype) -> View:
+    return views.narrow(b.new((shape[0], _round_up(shape[1])), dtype), 1, 0, shape[1])
+
+
+def _aligned(b: Builder, x: View) -> View:
+    if x.strides[1] != 1:
+        return views.permute(_aligned(b, views.permute(x, 1, 0)), 1, 0) if x.strides[0] == 1 else x
+    if not x.strides[0] % _ALIGNMENT:
+        return x
+    if (made := b.fact(_Aligned, (x, b.backward))) is None:
+        b.note(
+            (x, b.backward), made := _Aligned(b.copy(x, _with_aligned_rows(b, x.shape, x.dtype)))
+        )
+    return made.view
+
+
+def _widens(a: torch.Tensor) -> bool:
+    """Whether `mm` gives a float32 result for such operands."""
+    in_half = a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    return not in_half and torch.cuda.get_device_capability(a.device) >= (8, 0)
+
+
+def product_in_parts(*operands: torch.Tensor, out: torch.Tensor) -> None:
+    """`mm`, or with a bias first `addmm`, as an aligned bulk and a thin remainder."""
+    *bias, a, b = operands
+    m, k, n = (size - size % _ALIGNMENT or size for size in (*a.shape, b.shape[1]))
+    if n < b.shape[1]:
+        for part in (slice(n), slice(n, None)):
+            product_in_parts(*(each[part] for each in bias), a, b[:, part], out=out[:, part])
+    elif m < a.shape[0] and a.stride(0) == 1:
+        for part in (slice(m), slice(m, None)):
+            product_in_parts(*bias, a[part], b, out=out[part])
+    elif k < a.shape[1] and _widens(a):
+        # Summed in float32: beside a rounded bulk, the remainder would be rounded away every time.
+        total = torch.mm(a[:, :k], b[:k], out_dtype=torch.float32)
+        total.addmm_(a[:, k:].float(), b[k:].float())
+        out.copy_(total.add_(bias[0]) if bias else total)
+    else:
+        multiply: Any = torch.addmm if bias else torch.mm
+        multiply(*bias, a, b, out=out)
+
+
+def _float32_total(op: Op) -> int:
+    *_, left, _, out = op.operands
+    return 4 * out.numel if left.shape[1] % _ALIGNMENT else 0
+
+
+_IN_PARTS = dataclasses.replace(MM, run=product_in_parts, scratch=_float32_total)
+
+
+@rule(aten.mm.default, aten.addmm.default)
+def matmul(b: Builder, node: fx.Node, *operands: View, **scales: Any) -> View | None:
+    """Without aligned rows cuBLAS takes far slower kernels."""
+    *bias, left, right = operands
+    (m, k), n = left.shape, right.shape[1]
+    if b.device.type != "cuda" or left.dtype.itemsize != 2 or not b.can_fuse(*operands):
+        return None
+    if scales or any(each.shape != (n,) for each in bias) or m * k * n < _WORTH_PADDING:
+        return None
+    if not any(size % _ALIGNMENT for size in (n, max(left.strides), max(right.strides))):
+        return None
+    out = _with_aligned_rows(b, (m, n), left.dtype)
+    args = (*bias, _aligned(b, left), _aligned(b, right))
+    return b.call(_IN_PARTS, args, out)
+
+
+@rule(aten.mm.default)
+def plain_product(b: Builder, node: fx.Node, left: View, right: View) -> View:
+    out = library.call(b, node)
+    b.note(out.storage, _Product(*b.ops[-1].operands))
+    return out
+
+
+@rule(aten.bmm.default)
+def shared_weights(b: Builder, node: fx.Node, left: View, right: View) -> View | None:
+    """`matmul` expands the weights when its input's leading dimensions are transposed."""
+    order = [0, 1, 2] if left.strides[0] >= left.strides[1] else [1, 0, 2]
+    rows = views.reshaped(views.permute(left, *order), (-1, left.shape[2])) if left.numel else None
+    if right.strides[0] or rows is None or not b.can_fuse(left, right):
+        return None
+    shape = (*left.shape[:2], right.shape[2])
+    out = b.new((rows.shape[0], shape[2]), left.dtype)
+    b.call(MM, (rows, views.permute(right, 1, 2)), out, name="mm")
+    b.note(out.storage, _Product(*b.ops[-1].operands))
+    return views.restride(out, shape, layouts.dense(shape, order))
+
+
+@rule(aten.add.Tensor, first=True)
+def add_bias(b: Builder, node: fx.Node, x: Any, bias: Any, alpha: Any = 1) -> View | None:
+    """`linear` adds its bias separately when its input is not contiguous."""
+    if (
+        not (isinstance(x, View) and isinstance(bias, View))
+        or alpha != 1
+        or not b.can_fuse(x, bias)
+    ):
+        return None
+    if (product := b.fact(_Product, x.storage)) is None:
+        return None
+    left, right, out = product
+    if not (out.shape[1:] == x.shape[-1:] == bias.shape and x.dtype == bias.dtype):
+        return None
+    if x.numel != out.numel or x.strides[-1] != 1 or not layouts.is_dense(x.shape, x.strides):
+        return None
+    source = node.all_input_nodes[0]
+    while len(source.users) == 1 and compat.operators.is_view(source.target):
+        source = source.all_input_nodes[0]
+    if len(source.users) > 1:
+        return None
+    total = b.call(_ADDMM, (bias, left, right), b.like(out), name="addmm")
+    return views.restride(total, x.shape, x.strides)

@@ -1,0 +1,74 @@
+"""One graph call's ever smaller, ever slower schedules, searched for only as far as asked."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from ..ir import Schedule
+from . import offload, search
+from .layout.arena import arrange
+from .layout.peak import with_peak
+from .plan import Plan
+from .problem import Problem
+from .schedule import schedule
+from .search import Point
+from .step import Policy
+from .timeline import Drop
+
+_INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat recomputing
+
+
+class Frontier:
+    def __init__(self, problems: Iterable[Problem], policy: Policy, whole: bool) -> None:
+        """`problems` are forms of one program. Unless it is `whole`, saving little comes first."""
+        forms = iter(problems)
+        self.problem, self.policy, self.whole = next(forms), policy, whole
+        self.interrupted = False
+        self._search = self._searching(itertools.chain([self.problem], forms))
+        self._points: list[Point] = []
+        self._schedules: dict[int, tuple[frozenset[Drop], Schedule]] = {}
+        self._plans: dict[tuple[int, bool, int, int], Plan] = {}
+
+    def _searching(self, problems: Iterator[Problem]) -> Iterator[Point]:
+        trains = bool(self.problem.program.tangents)
+        slowdown = search.SLOWEST if trains else _INFERENCE_SLOWDOWN
+        for problem in problems:
+            for point in search.frontier(problem, trains and not self.whole, slowdown):
+                if self._points and point.seconds > search.SLOWEST * self._points[0].seconds:
+                    if not point.drops - search.required_drops(problem):
+                        return  # later forms are slower still
+                    break
+                if problem is self.problem or point.peak < self._points[-1].peak:
+                    yield point
+
+    def points(self) -> Iterator[Point]:
+        for index in itertools.count():
+            if index == len(self._points):
+                self.interrupted = True  # Ctrl-C or lack of memory ends a generator for good
+                self._points += list(itertools.islice(self._search, 1))
+                self.interrupted = False
+            if index == len(self._points):
+                return
+            yield self._points[index]
+
+    def _scheduled(self, index: int) -> tuple[frozenset[Drop], Schedule]:
+        if index not in self._schedules:
+            point = self._points[index]
+            drops = search.relax(point.problem, point.drops, not self.whole)
+            self._schedules[index] = drops, schedule(point.problem, drops)
+        return self._schedules[index]
+
+    def plan(self, index: int, spill: bool, eager_peak: int, fixed: int) -> Plan:
+        """A point, packed. With `spill`, some tensors are left out of the arena to take turns."""
+        if (key := (index, spill, eager_peak, fixed)) not in self._plans:
+            problem, scheduled = self._points[index].problem, self._scheduled(index)[1]
+            # CUDA graphs need what is saved at fixed addresses, so they keep their arena.
+            saved_outside = not (self.whole or problem.costs.cuda_graph_bytes)
+            layout = arrange(scheduled, self.policy, saved_outside, spill)
+            self._plans[key] = with_peak(problem, scheduled, layout, eager_peak, fixed)
+        return self._plans[key]
+
+    def parking(self, index: int, host_bytes: int, stall: bool) -> "Frontier":
+        """The frontier with some of what this point saves parked on the host, if any can be."""
+        timeline = search.simulate(self._points[index].problem, self._scheduled(index)[0])
+        problem = offload.park(timeline, host_bytes, stall)
+        return self if problem is None else Frontier([problem], self.policy, self.whole)

@@ -1,0 +1,1 @@
+"""From a Schedule to a Plan: buffers and their offsets, CUDA graphs' stretches, and the peak."""

@@ -1,0 +1,89 @@
+"""Decide which tensors live in the arena, and where.
+
+The arena is held for the whole step, so the peak is its height plus the most that is ever outside
+it: gradients, outputs, workspaces, and results of calls with no real `out=`. Where those two peak
+at different times, some tensors are better left outside as well, to take turns with them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir import Buffer, Schedule, live_bytes
+from ..step import Policy
+from . import sharing
+from .packing import Block, pack
+from .sharing import Chain
+
+_TOLERATED_WASTE = 1.01
+_EFFORT = 0.25
+
+
+class Layout(NamedTuple):
+    buffers: tuple[Buffer, ...]
+    arena_bytes: int
+    outside: np.ndarray  # bytes at each instruction
+
+
+def arrange(schedule: Schedule, policy: Policy, saved_outside: bool, spill: bool) -> Layout:
+    """With `saved_outside`, the arena is free for other graphs between forward and backward."""
+    chains = sharing.chains_of(schedule)
+    total = _curve(chains, schedule) + [each.workspace for each in schedule.instructions]
+    inside = [chain for chain in chains if chain.placeable and policy.sharing != "none"]
+    if saved_outside:
+        inside = [chain for chain in inside if not chain.start <= schedule.boundary < chain.stop]
+    if spill:
+        inside = _after_spilling(inside, total, schedule)
+
+    if policy.sharing == "module_type":
+        groups = sharing.by_module_type(inside, schedule, policy.share_keys)
+    else:
+        groups = sharing.packed(inside)
+    blocks = [Block(g.size, tuple((c.start, c.stop) for c in g.chains)) for g in groups]
+    live = _curve(inside, schedule)
+    offsets = pack(blocks, effort=_EFFORT, good_enough=int(live.max() * _TOLERATED_WASTE))
+    buffers = tuple(
+        Buffer(group.key, block.nbytes, offset, tuple(t for c in group.chains for t in c.lifetimes))
+        for group, block, offset in zip(groups, blocks, offsets)
+    )
+    height = max((buffer.offset + buffer.nbytes for buffer in buffers), default=0)
+    return Layout(buffers, height, total - live)
+
+
+def _curve(chains: Sequence[Chain], schedule: Schedule) -> np.ndarray:
+    return live_bytes(((c.start, c.stop, c.size) for c in chains), len(schedule.instructions))
+
+
+def _after_spilling(chains: list[Chain], total: np.ndarray, schedule: Schedule) -> list[Chain]:
+    """Move as little as possible out of the arena, for a peak near the most that is alive."""
+    target = total.max() * _TOLERATED_WASTE
+    starts, stops, sizes = (
+        np.array([getattr(c, n) for c in chains]) for n in ("start", "stop", "size")
+    )
+    tiny = sizes < target / 2000
+    all_inside = _curve(chains, schedule)
+    room = float((total - all_inside).max())
+    while room < target:
+        inside, stays = all_inside.copy(), np.ones(len(chains), dtype=bool)
+        tried = tiny.copy()
+        while (excess := inside.max() - (target - room)) > 0:
+            now = inside.argmax()
+            alive = np.flatnonzero(~tried & (starts <= now) & (now < stops))
+            # Short lives first: the allocator can reuse their memory for workspaces.
+            for index in alive[
+                np.lexsort((stops[alive] - starts[alive], sizes[alive] < excess / 16))
+            ]:
+                span, tried[index] = slice(starts[index], stops[index]), True
+                if (total[span] - inside[span]).max() + sizes[index] <= room:
+                    inside[span] -= sizes[index]
+                    stays[index] = False
+                    excess -= sizes[index]
+                    if excess <= 0:
+                        break
+            if excess > 0:
+                break
+        else:
+            return [chain for chain, stay in zip(chains, stays) if stay]
+        room += max(0.1 * room, 0.02 * target)
+    return [chain for chain, stay in zip(chains, tiny) if stay]

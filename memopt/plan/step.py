@@ -1,0 +1,54 @@
+"""What is planned: a step, which is one call of a model and its backward, as a list of graph calls.
+
+While one graph runs, all before it hold what they saved and, in backward, all after it have left
+their gradients. A model without graph breaks has a step of length one.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..ir import Op, Program, Storage
+
+
+class Pruned(NamedTuple):
+    full: Program  # with the backward of every output
+    expected: Program  # with that of the outputs that are expected to get gradients
+
+
+class Footprint(NamedTuple):
+    peak: int
+    saved: int  # between forward and backward
+    gradients: int
+
+
+@dataclass(frozen=True, eq=False)
+class GraphCall:
+    ours: Pruned
+    eager: Pruned  # eager's own sequence of operators
+    eager_footprint: Footprint
+    # Forms of a program with ever lower floors, given what must stay whole and ops' workspaces.
+    tiled_forms: Callable[[Program, Collection[Storage], Callable[[Op], int]], Iterable[Program]]
+
+
+class Policy(NamedTuple):
+    """The user's options, beyond the budget."""
+
+    sharing: str = "packed"
+    share_keys: Mapping[str, str] = {}  # by module path
+    inplace: bool = True
+    host_bytes: int = 0  # that offload may use
+
+
+@dataclass(frozen=True)
+class Step:
+    calls: tuple[GraphCall, ...]  # a graph is here once for each time that it runs
+    policy: Policy
+    whole: bool = True  # one graph does all of it, so no other can use its arena meanwhile
+    unplanned_bytes: int = 0  # saved by code between the graphs
+    handed_on_bytes: int = 0  # of the graphs' results, held by that code
+
+
+def gradient_bytes(program: Program) -> int:
+    storages = (program.inputs[r.position].storage for r in program.receivers if r.is_input)
+    return sum(storage.nbytes for storage in storages if storage in program.parameters)

@@ -1,0 +1,199 @@
+"""Write one instruction of a plan as lines of Python.
+
+Arena tensors are addresses, made into views only for ATen. The rest are variables, deleted at their
+last use.
+"""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import compat
+from ..ir import Form, Instruction, Lifetime, Op, Storage, View
+from ..ir import strides as layouts
+from ..kernels import launch
+from ..plan.plan import Plan
+
+
+class Variable(NamedTuple):
+    name: str
+    holds: View  # what the tensor in it looks like; other views are made from it
+
+
+def conform(tensor: torch.Tensor | None, view: View) -> torch.Tensor | None:
+    """The tensor in the layout that was planned, which a library is free not to choose."""
+    if tensor is None or tensor.shape != view.shape:
+        if view.numel > 2:  # placeholders in attention's results vary harmlessly
+            raise RuntimeError(f"memopt expected {view.storage} to have shape {view.shape}")
+        return tensor
+    if layouts.same_layout(view.shape, tensor.stride(), view.strides):
+        return tensor
+    fresh = torch.empty_strided(view.shape, view.strides, dtype=tensor.dtype, device=tensor.device)
+    return fresh.copy_(tensor)
+
+
+def dtype_written(op: Op, storage: Storage) -> torch.dtype:
+    views = op.kind.run(op)[1] if op.form is Form.LOOP else op.results
+    return next(view.dtype for view in views if view is not None and view.storage is storage)
+
+
+def arena_name(dtype: torch.dtype) -> str:
+    return "arena_" + str(dtype).removeprefix("torch.")
+
+
+class InstructionWriter:
+    def __init__(self, plan: Plan, given: Sequence[View]) -> None:
+        """`given` describes the list that the code is passed: inputs, and perhaps saved tensors."""
+        self.plan, self.device = plan, plan.schedule.program.device
+        self.direct = plan.triton and self.device.type == "cuda" and not launch.interpreting()
+        self.given = {v.storage: Variable(f"given[{i}]", v) for i, v in enumerate(given)}
+        self.offsets = {t: buffer.offset for buffer in plan.buffers for t in buffer.tenants}
+        self.moved_inputs: dict[Storage, int] = {}  # now read from a copy in the arena
+        self.variables: dict[Lifetime, Variable] = {}
+        self.names: dict[str, Any] = {"empty": torch.empty, "conform": conform}
+        self.launches: dict[str, launch.Launch] = {}
+        self.lines: list[str] = []
+        self.dtypes: set[torch.dtype] = set()  # in which the lines view the arena
+
+        schedule = plan.schedule
+        self.current: Instruction = schedule.instructions[0]  # the one being written
+        self.last_use = {t: t.start for t in schedule.lifetimes}
+        for now, instruction in enumerate(schedule.instructions):
+            self.last_use |= dict.fromkeys(instruction.reads.values(), now)
+        self.tangent_of = {v.storage: i for i, v in schedule.program.tangents.items()}
+
+    def constant(self, value: Any) -> str:
+        """A name by which the code can use a value."""
+        word = (
+            re.sub(r"\W.*|^_+", "", getattr(value, "__name__", "")) or type(value).__name__.lower()
+        )
+        name = f"{word}_{len(self.names)}"
+        self.names[name] = compat.operators.direct(value)
+        return name
+
+    def argument(self, value: Any) -> str:
+        if isinstance(value, View):
+            return self.tensor(value)
+        if type(value) in (list, tuple) or isinstance(value, list):
+            return "(" + "".join(self.argument(item) + ", " for item in value) + ")"
+        return repr(value) if value is None or type(value) in (bool, int) else self.constant(value)
+
+    def home(self, storage: Storage) -> Variable | int:
+        life = self.current.writes.get(storage) or self.current.reads.get(storage)
+        if storage in self.moved_inputs:
+            return self.moved_inputs[storage]
+        if storage.replaces or life is None:
+            return self.given[storage.replaces or storage]
+        return self.offsets[life] if life in self.offsets else self.variables[life]
+
+    def tensor(self, view: View) -> str:
+        home = self.home(view.storage)
+        geometry = f"{view.shape}, {view.strides}"
+        if isinstance(home, int):
+            self.dtypes.add(view.dtype)
+            offset = home // view.dtype.itemsize + view.offset
+            return f"{arena_name(view.dtype)}.as_strided({geometry}, {offset})"
+        name, holds = home
+        if view.dtype != holds.dtype:
+            size = holds.storage.nbytes // holds.dtype.itemsize
+            name = f"{name}.as_strided(({size},), (1,)).view({self.constant(view.dtype)})"
+        elif (view.shape, view.strides, view.offset) == (holds.shape, holds.strides, 0):
+            return name
+        shift = f", {name}.storage_offset() + {view.offset}" if view.offset else ""
+        return f"{name}.as_strided({geometry}{shift})"
+
+    def pointer(self, view: View) -> str:
+        home, shift = self.home(view.storage), view.offset * view.dtype.itemsize
+        if isinstance(home, int):
+            return f"base + {home + shift}"
+        return f"{home.name}.data_ptr()" + (f" + {shift}" if shift else "")
+
+    def allocate(self) -> None:
+        for storage, life in self.current.writes.items():
+            if life in self.offsets or storage.replaces:
+                continue
+            if life.overwrites is not None:
+                name, holds = self.variables[life.overwrites]
+                self.variables[life] = Variable(name, dataclasses.replace(holds, storage=storage))
+                continue
+            holds = storage.flat(dtype_written(self.current.op, storage))
+            dtype, device = self.constant(holds.dtype), self.constant(storage.device)
+            name = self.declare(life, holds)
+            self.lines.append(f"{name} = empty({holds.numel}, dtype={dtype}, device={device})")
+
+    def declare(self, life: Lifetime, holds: View) -> str:
+        self.variables[life] = Variable(f"t{len(self.variables)}", holds)
+        return self.variables[life].name
+
+    def call(self, *extra: str) -> str:
+        op = self.current.op
+        arguments = [self.argument(arg) for arg in op.args]
+        arguments += [f"{key}={self.argument(value)}" for key, value in op.kwargs.items()]
+        return f"{self.constant(op.kind.run)}({', '.join([*arguments, *extra])})"
+
+    def allocating_call(self) -> None:
+        results = self.current.op.results
+        call = self.call()
+        names = [
+            "_" if v is None else self.declare(self.current.writes[v.storage], v) for v in results
+        ]
+        self.lines.append(f"{', '.join(names) or '_'} = {call}")
+        if "_" in names:
+            self.lines.append("del _")
+        for name, view in zip(names, results):
+            life = view and self.current.writes[view.storage]
+            if view and life and self.last_use[life] > life.start:
+                differs = f"{name} is None or {name}.stride() != {view.strides}"
+                self.lines.append(f"if {differs}: {name} = conform({name}, {self.constant(view)})")
+
+    def kernel(self) -> None:
+        kernel, views = self.current.op.kind.run(self.current.op)
+        if self.direct and self.current.in_triton:
+            name = f"kernel{len(self.launches)}"
+            self.launches[name] = kernel.launch()
+            self.lines.append(f"{name}(stream, {', '.join(self.pointer(v) for v in views)})")
+            return
+        tensors = ", ".join(self.tensor(view) for view in views)
+        if self.current.in_triton:
+            self.lines.append(
+                f"{self.constant(launch.run)}({self.constant(kernel.launch())}, {tensors})"
+            )
+        else:
+            self.lines.append(f"{self.constant(kernel.reference)}({tensors})")
+
+    def fetch_tangents(self) -> None:
+        for storage, life in self.current.reads.items():
+            if storage in self.tangent_of and life not in self.variables:
+                output = self.tangent_of[storage]
+                view = self.plan.schedule.program.tangents[output]
+                self.lines.append(f"while {output} not in tangents: yield None")
+                name = self.declare(life, view)
+                self.lines.append(
+                    f"{name} = conform(tangents.pop({output}), {self.constant(view)})"
+                )
+
+    def write(self, now: int) -> None:
+        self.current = self.plan.schedule.instructions[now]
+        op = self.current.op
+        self.fetch_tangents()
+        if op.form is Form.ALLOCATES:
+            self.allocating_call()
+        elif op.form is Form.DELIVERS:
+            # A new tensor object, which autograd may keep as `.grad` without copying it.
+            gradient = self.tensor(op.args[0])
+            self.lines.append(f"yield {op.receiver}, {gradient}.detach()")
+        else:
+            self.allocate()
+            if op.form is Form.FILLS:
+                out = self.argument(op.results if len(op.results) > 1 else op.results[0])
+                self.lines.append(self.call(f"out={out}"))
+            else:
+                self.kernel()
+        self.lines[-1] += f"  # {op.name!a} in {op.origin.path!a}"
+        successors = {life.overwrites for life in self.current.writes.values()}
+        for life in (*self.current.reads.values(), *self.current.writes.values()):
+            if life in self.variables and self.last_use[life] == now and life not in successors:
+                self.lines.append(f"del {self.variables[life].name}")

@@ -1,0 +1,60 @@
+"""Describe the machine in hand to the planner."""
+
+import functools
+import math
+
+import torch
+
+from ..plan.machine import PCIE_5, Card, Machine
+from . import cublas, trials
+
+_PIECE, _PIECES, _TRIALS = 4 << 20, 16, 3
+
+
+class _Trials:
+    workspace = staticmethod(trials.workspace)
+    cublas_bytes = staticmethod(cublas.cublas_bytes)
+
+
+def machine_in_hand(device: torch.device, triton: bool, may_run: bool, offload: bool) -> Machine:
+    """Unless it `may_run` things there, it is known by its properties alone."""
+    if device.type != "cuda":
+        return Machine(triton=triton, trials=_Trials() if may_run else None)
+    allocator, found = torch.cuda.get_allocator_backend(), torch.cuda.get_device_properties(device)
+    may_run = may_run and allocator != "pluggable"  # such an allocator keeps no statistics
+    hertz, memory_hertz = (getattr(found, f"{of}clock_rate", 0) * 1e3 for of in ("", "memory_"))
+    card = Card(
+        found.name,
+        (found.major, found.minor),
+        found.multi_processor_count,
+        hertz,
+        memory_hertz * getattr(found, "memory_bus_width", 0) / 4,  # two transfers a cycle, in bits
+        found.total_memory,
+        link_speed(device) if may_run and offload else PCIE_5,
+    )
+    return Machine("cuda", card, triton, allocator == "native", _Trials() if may_run else None)
+
+
+@functools.cache
+def link_speed(device: torch.device) -> float:
+    """Bytes a second to or from pinned memory, whichever is slower. The card does not tell."""
+    host = torch.empty(_PIECES, _PIECE, dtype=torch.uint8, device="cpu", pin_memory=True)
+    here = torch.empty(_PIECE, dtype=torch.uint8, device=device)
+    stream = torch.cuda.current_stream(device)
+
+    def seconds(upload: bool) -> float:
+        start = stream.record_event(torch.cuda.Event(enable_timing=True))
+        for piece in host:
+            target, source = (here, piece) if upload else (piece, here)
+            target.copy_(source, non_blocking=True)
+        stop = stream.record_event(torch.cuda.Event(enable_timing=True))
+        stop.synchronize()
+        return start.elapsed_time(stop) / 1000
+
+    slower = max(min(seconds(upload) for _ in range(_TRIALS)) for upload in (False, True))
+    return rounded(host.nbytes / slower)
+
+
+def rounded(speed: float) -> float:
+    """Down to a coarse step, so that noise seldom changes a plan. PCIe's speeds lie mid-step."""
+    return PCIE_5 * 2 ** (math.floor(2 * math.log2(1.15 * speed / PCIE_5)) / 2)

@@ -1,0 +1,119 @@
+"""A tensor changes between forward and backward, in a way that leaves no version behind."""
+
+import pytest
+import torch
+from driver.twins import assert_same, batch, grads, loss_of
+from torch import nn
+
+ROWS = (512, 160)  # weights of 160 x 160 are too large to be copied
+
+
+def deep():
+    return nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(160, 160), nn.GELU())))
+
+
+def fused_step(model, x):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.Adam(model.parameters(), 0.05, fused=True).step()
+    model.zero_grad()
+
+
+def assign(model, x):
+    for layer in model[::2]:
+        layer.weight.data = layer.weight.data * 2
+
+
+CHANGES = {
+    "scaled": lambda model, x: [p.data.mul_(2) for p in model.parameters()],
+    "negated": lambda model, x: [layer.weight.data.neg_() for layer in model[::2]],
+    "assigned": assign,
+    "fused optimizer": fused_step,
+}
+
+
+def assert_refused(model, loss, **options):
+    with pytest.raises(RuntimeError, match="memopt recomputes"):
+        loss.backward(**options)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_changed_weights_deliver_no_gradient(pair, device, change, autocast):
+    twins = pair(deep(), dtype=torch.float32)
+
+    def forward(model):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+            return loss_of(model(x).float())
+
+    x = batch(twins.eager, ROWS)
+    loss = forward(twins.optimized)
+    CHANGES[change](twins.optimized, x)
+    assert_refused(twins.optimized, loss)
+    CHANGES[change](twins.eager, x)
+    twins.check(lambda model: forward(model).backward(), tolerance=5e-2 if autocast else None)
+
+
+@pytest.mark.may_fall_back
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("option", ["retain_graph", "create_graph"])
+def test_other_kinds_of_backward(optimize, device, option):
+    model = optimize(deep().to(device))
+    loss = loss_of(model(batch(model, ROWS)))
+    CHANGES["scaled"](model, None)
+    assert_refused(model, loss, **{option: True})
+
+
+def test_a_batch_that_is_refilled_behind_autograds_back(optimize, device):
+    model = optimize(deep().to(device))
+    x = batch(model, ROWS)
+    loss = loss_of(model(x))
+    x.data.normal_()
+    assert_refused(model, loss)
+
+
+@pytest.mark.parametrize("versioned", [False, True])
+def test_a_hook_changes_weights_that_later_stages_recompute_from(pair, device, versioned):
+    twins = pair(deep(), dtype=torch.float32)
+    x, model = batch(twins.eager, ROWS), twins.optimized
+
+    def backward(model):
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = loss_of(model(x).float())
+        loss.backward()
+
+    def change(_):
+        (model[0].weight.detach() if versioned else model[0].weight.data).mul_(2)
+
+    backward(twins.eager)
+    model[6].weight.register_post_accumulate_grad_hook(change)
+    with pytest.raises(RuntimeError, match="memopt recomputes"):
+        backward(model)
+    delivered = {name: grad for name, grad in grads(model).items() if grad is not None}
+    assert "6.weight" in delivered and "0.weight" not in delivered
+    assert_same(delivered, {name: grads(twins.eager)[name] for name in delivered}, tolerance=5e-2)
+
+
+def test_what_nothing_is_recomputed_from_may_change(pair):
+    """Backward itself then reads the new weights, as eager's does."""
+
+    def scenario(model):
+        loss = loss_of(model(batch(model, ROWS).requires_grad_()))
+        model.weight.data.mul_(2)
+        loss.backward()
+
+    pair(nn.Linear(160, 160)).check(scenario)
+
+
+def test_a_large_frozen_table_is_not_recomputed_from(pair, device):
+    table = nn.Embedding(1 << 17, 160).requires_grad_(False)
+    tokens = torch.randint(1 << 17, ROWS[:1], device=device)
+
+    def scenario(model):
+        model.zero_grad()
+        loss = loss_of(model(tokens))
+        model[0].weight.data.neg_()
+        loss.backward()
+
+    pair(nn.Sequential(table, *deep()), dtype=torch.float32).check(scenario)

@@ -1,0 +1,50 @@
+"""Reach the planner's input and output for an optimized model, and stand in for a card."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import memopt
+from memopt.driver import manager
+from memopt.driver import planned as steps
+from memopt.driver.install import installed
+from memopt.plan.machine import Machine
+from memopt.plan.planner import candidates
+
+
+def plan_of(model):
+    return memopt.status(model).plans[-1]
+
+
+def planned(model):
+    """The last step that was planned, with its machine and its plans."""
+    return list(installed(model).manager.steps._planned.values())[-1]
+
+
+def candidates_of(model):
+    step, machine, _ = planned(model)
+    return candidates(step, machine, {})
+
+
+def priced_as(name, **changes):
+    """Plans are for this card. On the CPU they still run, with CUDA graphs as plain functions."""
+    in_hand, card = manager.machine_in_hand, Machine.named(name).card._replace(**changes)
+    return mock.patch.object(
+        manager, "machine_in_hand", lambda *args: dataclasses.replace(in_hand(*args), card=card)
+    )
+
+
+@contextlib.contextmanager
+def cuda_graphs_for_small_models():
+    def plan_step(step, budget, machine, searches):
+        found = candidates(step, machine, {}, cuda_graph_bytes=64 << 20)
+        return found.plan(list(found)[len(list(found)) // 2], spill=False)
+
+    with priced_as("H100"), mock.patch.object(steps, "plan_step", plan_step):
+        yield
+
+
+def captures(model):
+    runners = installed(model).manager.runners.values()
+    codes = [each.code for runner in runners for each in runner.executables.values()]
+    return [replays for code in codes for replays in code.cuda_graphs.captured.values()]
