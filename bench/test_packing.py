@@ -178,6 +178,13 @@ def measure(benchmark, blocks, effort, reference):
     offsets = benchmark.pedantic(pack, (blocks,), {"effort": effort})
     height = max(offset + block.nbytes for offset, block in zip(offsets, blocks))
     benchmark.extra_info.update(blocks=len(blocks), ratio=height / reference)
+    assert live_bound(blocks) <= height <= 1.25 * reference
+    spans = sorted((*span, at, at + b.nbytes) for at, b in zip(offsets, blocks) for span in b.spans)
+    alive = []
+    for start, stop, bottom, top in spans:
+        alive = [each for each in alive if each[0] > start]
+        assert all(top <= low or high <= bottom for _, low, high in alive)
+        alive.append((stop, bottom, top))
 
 
 @pytest.mark.parametrize("effort", [0, 1])

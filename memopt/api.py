@@ -14,6 +14,7 @@ from .driver.ledger import Status
 from .driver.manager import Manager
 from .driver.options import Options, one_of
 from .driver.rehearsal import can_rehearse, rehearse
+from .errors import BadInput
 from .runtime import arena
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -69,7 +70,7 @@ def optimize(
     one_of("mode", mode, None, "training", "inference")
     one_of("remove_grads", remove_grads, True, False)
     if remove_grads and (mode == "training" or (mode is None and module.training)):
-        raise ValueError(
+        raise BadInput(
             'remove_grads=True is for inference: pass mode="inference", or call model.eval()'
         )
     for parameter in list(module.parameters())[:1]:

@@ -1,8 +1,5 @@
 """memopt's exceptions and its warning."""
 
-import contextlib
-from collections.abc import Iterator
-
 from .sizes import format_bytes
 
 
@@ -20,15 +17,6 @@ class MissingFile(UsageError, FileNotFoundError):
 
 class MissingPackage(UsageError, ImportError):
     """An extra, or the user's own code, cannot be imported."""
-
-
-@contextlib.contextmanager
-def checking_input() -> Iterator[None]:
-    """Turn ValueError into BadInput, around code that only checks what the user gave."""
-    try:
-        yield
-    except ValueError as error:
-        raise BadInput(str(error)) from error
 
 
 class BudgetError(BadInput):

@@ -3,6 +3,9 @@
 import importlib.util
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for a core are ten times slower
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 
@@ -12,7 +15,7 @@ if not torch.cuda.is_available():
         import bounds
 
         bounds.install()
-if "PYTEST_XDIST_WORKER" in os.environ:
+if "PYTEST_XDIST_WORKER" in os.environ:  # a plugin may have loaded torch before this file
     torch.set_num_threads(1)
 
 

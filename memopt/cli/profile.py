@@ -1,8 +1,7 @@
 """`memopt profile`."""
 
 import argparse
-import functools
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 
 from ..driver.examples import shapes_of
 from ..driver.options import Options
-from ..errors import BadInput, checking_input
+from ..errors import BadInput
 from ..report.profiling import Profiler
 from ..report.report import WRITERS, write
 from ..report.request import Request
@@ -45,24 +44,21 @@ class _Words(argparse.Action):
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     model = add("model", metavar="MODEL", help=catalog.FORMS)
-    add_words = functools.partial(add, action=_Words, model=model)
-    add_words(
+    add(
         "--input-size",
+        action=_Words,
+        model=model,
         nargs="+",
         metavar="N,C,H,W",
         help=f"repeat it for several inputs (default: {_BATCH} images of the model's usual size)",
     )
-    add("--budget", type=budget, help="a share of eager's memory (0.5, 50%%), a size (8G), or min")
+    reading: dict[str, Any] = {"budget": {"type": budget}, "sharing": {"type": _word}}
+    reading["offload"] = {"action": _Words, "model": model, "nargs": "?", "metavar": "CAP"}
+    for field in filter(lambda field: field.metadata, fields(Options)):
+        add(f"--{field.name}", default=field.default, **field.metadata, **reading[field.name])
     add("--amp", type=_precision, choices=_PRECISIONS, help="run under autocast")
     add("--channels-last", action="store_true", help="convert the model and its input")
     add("--inference", action="store_true", help="eval mode, without gradients")
-    add("--sharing", type=_word, default=Options.sharing, help="packed, module_type or none")
-    add_words(
-        "--offload",
-        nargs="?",
-        metavar="CAP",
-        help="allow saved tensors in pinned host memory, up to a cap such as 8G if one is given",
-    )
     add("--optimizer", type=_word, choices=_OPTIMIZERS, help="count its state; sgd has momentum")
     add("--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--no-measure", dest="measure", action="store_false", help="only predict; run nothing")
@@ -101,9 +97,8 @@ def run(args: argparse.Namespace) -> None:
     if len({path.resolve() for path in files.values()}) < len(files):
         raise BadInput("Two formats cannot be saved to one file. Give each its own.")
     offload = bool(args.offload) and (args.offload[-1] or True)
-    with checking_input():
-        shapes = args.input_size and shapes_of([_shape(text) for text in args.input_size])
-        options = asdict(Options(budget=args.budget, sharing=args.sharing, offload=offload))
+    shapes = args.input_size and shapes_of([_shape(text) for text in args.input_size])
+    options = asdict(Options(budget=args.budget, sharing=args.sharing, offload=offload))
     options["mode"] = "inference" if args.inference else "training"
     device = args.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     autocast = torch.autocast(device.type, _PRECISIONS.get(args.amp), enabled=bool(args.amp))

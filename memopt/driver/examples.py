@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .. import compat, host_memory
+from ..errors import BadInput
 from ..ir.strides import is_channels_last
 from ..sizes import format_bytes, parse_shape
 
@@ -51,13 +52,13 @@ def _shapes_in(input_size: Any) -> list[tuple[int, ...]]:
         return [tuple(map(int, shape)) for shape in shapes]
     is_data = isinstance(input_size, torch.Tensor | np.ndarray)
     shown = "an array. For real tensors use example_inputs" if is_data else reprlib.repr(input_size)
-    raise ValueError(f"input_size must be {_FORMS}, with every size positive; got {shown}")
+    raise BadInput(f"input_size must be {_FORMS}, with every size positive; got {shown}")
 
 
 def shapes_of(input_size: Any) -> list[tuple[int, ...]]:
     shapes = _shapes_in(input_size)
     if max(map(len, shapes)) > MOST_DIMENSIONS or sum(map(math.prod, shapes)) > MOST_ELEMENTS:
-        raise ValueError(
+        raise BadInput(
             f"input_size is too large: the limits are {MOST_DIMENSIONS} dimensions a shape, and "
             f"{MOST_ELEMENTS:,} elements in all"
         )
@@ -76,7 +77,7 @@ def blank(like: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _too_large(like: torch.Tensor, device: torch.device) -> ValueError:
-    return ValueError(
+    return BadInput(
         f"input_size is too large: an input of shape {tuple(like.shape)} takes "
         f"{format_bytes(like.nbytes)}, more than this process can have on {device}. Shrink the "
         "batch, or predict its memory with memopt.profile(measure=False)"
@@ -124,7 +125,7 @@ def example_for(
         )
     if input_size is not None:
         if inputs is not None:
-            raise ValueError("Give either input_size or example_inputs, not both")
+            raise BadInput("Give either input_size or example_inputs, not both")
         args = tuple(_input_for(model, shape, make) for shape in shapes_of(input_size))
         hollow = make is _stand_in and any(_is_worth_hollowing(x, x.device) for x in args)
         description = f"input_size={input_size!r}"

@@ -1,13 +1,14 @@
 """Notice the work that a call with graph breaks did between its graphs."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from .. import compat
 from ..compat.dynamo import Obstacle
+from ..compat.tensors import tensors_in
 from .call import Call, user_line
 
 _REMEMBERED = 256
@@ -43,17 +44,9 @@ class Gaps:
         return saved
 
 
-def _tensors(value: Any, depth: int = 2) -> Iterator[torch.Tensor]:
-    for leaf in compat.tensors.leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            yield leaf
-        elif depth and hasattr(leaf, "__dict__") and not isinstance(leaf, torch.nn.Module):
-            yield from _tensors(dict(vars(leaf)), depth - 1)  # a dataclass, or a distribution
-
-
 def _saved_bytes(call: Call, result: Any, first_node: int) -> int:
     """What the autograd nodes made in this call hold, beyond the weights and the inputs."""
-    pending = [*call.last_nodes, *(tensor.grad_fn for tensor in _tensors(result))]
+    pending = [*call.last_nodes, *(tensor.grad_fn for tensor in tensors_in(result))]
     seen, own = set(), set(itertools.chain(*call.own_nodes))
     saved: list[torch.Tensor] = []
     while pending:
@@ -67,7 +60,7 @@ def _saved_bytes(call: Call, result: Any, first_node: int) -> int:
             if compat.autograd.node_number(node) not in own:
                 saved += compat.autograd.saved_by(node)
             pending += [source for source, _ in node.next_functions]
-    given = list(_tensors(call.arguments))
+    given = list(tensors_in(call.arguments))
     if call.module is not None:
         given += [*call.module.parameters(), *call.module.buffers()]
     return sum(storage.nbytes() for storage in _storages(saved) - _storages(given))

@@ -17,6 +17,7 @@ from typing import Any
 from torch import fx, nn
 
 from .. import compat
+from ..errors import BadInput
 from .manager import Manager
 from .options import Options
 
@@ -133,7 +134,7 @@ class OptimizedForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state["format"]) > FORMAT:
-            raise ValueError(
+            raise BadInput(
                 f"This model was saved by a newer memopt (format {version}). Upgrade memopt"
             )
         manager = state["manager"] and Manager(Options(**state["manager"]))

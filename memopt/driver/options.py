@@ -1,11 +1,12 @@
 """The options of `optimize`, checked once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from .. import host_memory
+from ..errors import BadInput
 from ..kernels import support
 from ..plan.budget import Budget
 from ..sizes import parse_bytes, parse_percent
@@ -13,15 +14,25 @@ from ..sizes import parse_bytes, parse_percent
 
 def one_of(name: str, value: Any, *choices: Any) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+        raise BadInput(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
 @dataclass(frozen=True)
 class Options:
-    budget: Any = None
-    sharing: str = "packed"
+    """Those with a `help` are flags of `memopt profile`."""
+
+    budget: Any = field(
+        default=None,
+        metadata={"help": "a share of eager's memory (0.5, 50%%), a size (8G), or min"},
+    )
+    sharing: str = field(default="packed", metadata={"help": "packed, module_type or none"})
     inplace: bool = True
-    offload: bool | int | str = False
+    offload: bool | int | str = field(
+        default=False,
+        metadata={
+            "help": "allow saved tensors in pinned host memory, up to a cap such as 8G if given"
+        },
+    )
     kernels: str = "auto"
 
     def __post_init__(self) -> None:
@@ -39,7 +50,7 @@ class Options:
         if fraction := parse_percent(self.offload):
             return int(fraction * host_memory.total())
         if (cap := parse_bytes(self.offload) or 0) < 1 << 20:
-            raise ValueError(
+            raise BadInput(
                 "offload must be True, False, or a cap of at least 1 MiB on host memory: bytes, a "
                 f'size such as "8GiB" or a percentage such as "50%"; got {self.offload!r}'
             )
@@ -49,7 +60,7 @@ class Options:
         if self.kernels == "auto":
             return device.type == "cuda" and support.triton_runs_on(device)
         if self.kernels == "triton" and not support.triton_runs_on(device):
-            raise ValueError(
+            raise BadInput(
                 f'kernels="triton" cannot run on {device}: it needs Triton, and a GPU of compute '
                 'capability 8.0 or TRITON_INTERPRET=1. Use kernels="auto" or "torch"'
             )

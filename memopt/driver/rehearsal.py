@@ -1,16 +1,14 @@
 """Plan a model's call ahead of time, and leave the model as it was."""
 
 import contextlib
-import random
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from .. import compat
+from .. import compat, module_state
 from .call import Call, EndOfRehearsal, Faking
 from .examples import Example
 from .fallbacks import is_lazy
@@ -30,32 +28,20 @@ def can_rehearse(model: nn.Module) -> bool:
 @contextlib.contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
     """Restore buffers, attributes and random state afterwards."""
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    lists = [(v, list(v)) for _, old in attributes for v in old.values() if type(v) is list]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    held = (value for module in model.modules() for value in vars(module).values())
+    lists = [(value, list(value)) for value in held if type(value) is list]
     slots = [(m, name, b) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
     values = [buffer.detach().clone() for _, _, buffer in slots]
     # Assigning to `.data` or resizing leaves the same tensor, but in other memory or another shape.
     tensors = (*model.parameters(), *model.buffers())
     homes = [(t, t.data) for t in tensors if compat.tensors.is_plain(t) and not t.is_meta]
-    held = (value for _, old in attributes for value in old.values())
-    generators = [(v, v.get_state()) for v in held if isinstance(v, torch.Generator)]
-    gpus = {t.device for t in tensors if t.is_cuda}
     try:
-        with torch.random.fork_rng(list(gpus)):
+        with module_state.revisiting(model, (), {}):
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in generators:
-            generator.set_state(state)
         for tensor, home in homes:
             if tensor.device != home.device or not tensor.is_set_to(home):
                 tensor.data = home
-        for now, old in attributes:
-            for name in now.keys() - old.keys():
-                del now[name]
-            now.update(old)
         for items, old_items in lists:
             items[:] = old_items
         for (module, name, buffer), value in zip(slots, values):

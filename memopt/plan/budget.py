@@ -5,6 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import BadInput
 from ..sizes import parse_bytes, parse_percent, parse_quantity
 
 _FORMS = (
@@ -32,11 +33,11 @@ class Budget:
         if fraction := _fraction(budget):
             return Budget(fraction=fraction)
         if isinstance(budget, numbers.Integral) and 0 < int(budget) < 1024:
-            raise ValueError(
+            raise BadInput(
                 f"budget={budget} is read as bytes. For a fraction of eager's memory give a "
                 'float, such as 1.0 or 0.25; for a size, a string such as "6GiB"'
             )
-        raise ValueError(f"budget must be {_FORMS}; got {budget!r}")
+        raise BadInput(f"budget must be {_FORMS}; got {budget!r}")
 
     @property
     def is_min(self) -> bool:

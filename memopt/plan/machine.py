@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ..errors import BadInput
 from ..ir import Op
 
 PCIE_5 = 5e10  # bytes a second, either way
@@ -81,7 +82,7 @@ class Machine:
         cards = [card for card in CARDS if words <= set(card.name.lower().split())]
         if len(cards) != 1:
             known = ", ".join(card.name for card in CARDS)
-            raise ValueError(f"{name!r} does not name one of these cards: {known}")
+            raise BadInput(f"{name!r} does not name one of these cards: {known}")
         return Machine("cuda", cards[0], triton=cards[0].capability >= (8, 0))
 
     def pricing(self, device: torch.device) -> Machine:

@@ -11,7 +11,7 @@ from ..driver.forecast import Forecast
 from ..ops.transfers import START_OFFLOAD
 from .records import Decision, Tradeoff
 from .subject import Subject
-from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Step, Tensor, Trace, short_name
+from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Lifetime, Step, Trace, short_name
 
 # Each point of the curve is a simulation of the whole step. Below the chosen plan the curve ends
 # after this many simulated steps, as a 1202-layer network would otherwise take minutes more.
@@ -70,7 +70,7 @@ class Planning:
             order += [(n, now) for now in range(ends[n], len(parts[n].schedule.instructions))]
         places = {pair: place for place, pair in enumerate(order)}
 
-        tensors: list[Tensor] = []
+        tensors: list[Lifetime] = []
         steps: dict[int, Step] = {}
         for n, (schedule, buffers, arena_bytes) in enumerate(parts):
             homes = {tenant: buffer for buffer in buffers for tenant in buffer.tenants}
@@ -86,7 +86,7 @@ class Planning:
                 where = (home.key, home.offset) if home else ()
                 indices[life] = len(tensors)
                 module = self.numbers.get(life.origin.path, 0)
-                tensors.append(Tensor(module, nbytes, start, stop, category, *where))
+                tensors.append(Lifetime(module, nbytes, start, stop, category, *where))
             housed = ((life.start, life.stop, life.storage.nbytes) for life in homes)
             unused = (arena_bytes - ir.live_bytes(housed, len(schedule.instructions))).tolist()
             for now, step in enumerate(schedule.instructions):

@@ -47,9 +47,6 @@ class Lifetime(NamedTuple):
     offset: int | None = None
 
 
-Tensor = Lifetime  # as plans.py still names it
-
-
 @dataclass(frozen=True)
 class Trace:
     steps: tuple[Step, ...]

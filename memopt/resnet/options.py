@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from typing import Any
 
-from ..errors import BadInput, checking_input
+from ..errors import BadInput
 from ..plan.budget import Budget
 from .recipes import RECIPES
 
@@ -90,8 +90,7 @@ class Options:
             raise BadInput(
                 f"image_size {size} is too much to allocate: the limit is {MAX_IMAGE_SIZE}."
             )
-        with checking_input():
-            Budget.parse(self.budget)
+        Budget.parse(self.budget)
         if self.share_grad_input and self.optnet:
             raise BadInput("share_grad_input and optnet select different plans: choose one.")
         if self.ten_crop and self.dataset == "segmentation":
