@@ -1,5 +1,6 @@
 """Shared set-up. Without a GPU, Triton's kernels run in its interpreter."""
 
+import gc
 import importlib.util
 import os
 
@@ -35,3 +36,7 @@ def device():
 def kernels(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return request.param
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks the millions of objects that imports have made
