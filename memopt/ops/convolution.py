@@ -10,18 +10,19 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from .. import compat
-from ..ir import Form, Op, OpKind, View, views
+from ..ir import Form, Op, View, views
 from ..ir import strides as layouts
 from . import stem
 from .base.builder import FLOATS, Builder
 from .base.kinds import leading, measured_or, on_cuda
-from .base.library import counted_flops, describe
+from .base.library import ATEN, describe
 from .base.registry import pair, rule
 from .base.terms import apply, index, integer, term, where
 from .matmul import MM
@@ -108,39 +109,24 @@ def _estimated_workspace(op: Op) -> int:
     return 2 * sizes[0] + (sizes[1] if len(op.results) > 1 else 0)
 
 
-def _kind(form: Form, run: Any, flops: Any, access: Any, graph_safe: bool = True) -> OpKind:
-    workspace = measured_or(_estimated_workspace)
-    return OpKind(
-        form,
-        run,
-        graph_safe=graph_safe,
-        sliceable=True,
-        flops=flops,
-        workspace=workspace,
-        access=access,
-    )
-
-
 def _forward_flops(op: Op) -> int:
     return _flops(op.operands[-1].shape, op.args[1].shape)
 
 
-_CUDNN_CONVOLVE = _kind(Form.FILLS, cudnn_convolve, _forward_flops, leading(1))
-_CONVOLVE = _kind(Form.ALLOCATES, convolve, _forward_flops, leading(1))
-_DATA_GRADIENT = _kind(
-    Form.ALLOCATES, data_gradient, lambda op: _flops(op.args[0].shape, op.args[1].shape), leading(1)
-)
-_WEIGHT_GRADIENT = _kind(
-    Form.ALLOCATES,
-    weight_gradient,
-    lambda op: _flops(op.args[0].shape, op.args[2]),
-    leading(2, [0]),
-)
+def _gradient_flops(op: Op) -> int:
+    """Of the data's or the weights' gradient: the weights are an argument, or else the result."""
+    g, second, out = op.operands
+    return _flops(g.shape, (second if op.kind.run is data_gradient else out).shape)
+
+
+_ANY = replace(ATEN, sliceable=True, workspace=measured_or(_estimated_workspace), access=leading(1))
+_CONVOLVE = replace(_ANY, run=convolve, graph_safe=True, flops=_forward_flops)
+_CUDNN_CONVOLVE = replace(_CONVOLVE, form=Form.FILLS, run=cudnn_convolve)
+_DATA_GRADIENT = replace(_CONVOLVE, run=data_gradient, flops=_gradient_flops)
+_WEIGHT_GRADIENT = replace(_DATA_GRADIENT, run=weight_gradient, access=leading(2, summed=[0]))
 # Those of one or three dimensions, and transposed ones, stay as they are.
-describe("convolution", _kind(Form.ALLOCATES, None, counted_flops, leading(1), False))
-describe(
-    "convolution_backward", _kind(Form.ALLOCATES, None, counted_flops, leading(2, [1, 2]), False)
-)
+describe("convolution", _ANY)
+describe("convolution_backward", replace(_ANY, access=leading(2, summed=[1, 2])))
 
 
 def _geometry(b: Builder, x: View, weight: View, *args: Any) -> Geometry | None:
@@ -153,11 +139,9 @@ def _geometry(b: Builder, x: View, weight: View, *args: Any) -> Geometry | None:
 
 
 def _cudnn_takes(x: View) -> bool:
-    if torch.version.hip or not (
-        torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()
-    ):
-        return False
-    return x.dtype != torch.bfloat16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
+    cudnn = torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()
+    too_old = x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device) < (8, 0)
+    return cudnn and not (torch.version.hip or too_old)
 
 
 def _last(b: Builder, x: View) -> View:
@@ -189,9 +173,8 @@ def _convolve(b: Builder, x: View, weight: View, how: Geometry, shape: Any) -> V
     certain = any(layouts.is_channels_last(each.shape, each.strides) for each in (x, weight))
     certain = certain and x.dtype != torch.float64  # for which it is always contiguous
     direct = cuda and certain and max(x.numel, out.numel) < 2**31
-    return b.call(
-        _CUDNN_CONVOLVE if direct else _CONVOLVE, (x, weight, how), out, name="convolution"
-    )
+    kind = _CUDNN_CONVOLVE if direct else _CONVOLVE
+    return b.call(kind, (x, weight, how), out, name="convolution")
 
 
 @rule(aten.convolution.default)
@@ -204,11 +187,8 @@ def forward(b: Builder, node: fx.Node, x: View, weight: View, bias: View | None,
         image, kernel = (node.args[at].meta["val"] for at in (0, 1))  # type: ignore[union-attr]
         traced = Traced((x.shape, image.stride()), (weight.shape, kernel.stride()), how, b.device)
     if stem.applies(b, x, weight, how):
-        x, weight, how = (
-            stem.fold_input(b, x, weight, how, shape),
-            stem.fold_weight(b, weight, how),
-            _PLAIN,
-        )
+        x, weight = stem.fold_input(b, x, weight, how, shape), stem.fold_weight(b, weight, how)
+        how = _PLAIN
     out = _convolve(b, x, weight, how._replace(traced=traced), shape)
     return out if bias is None else b.map(term(out) + views.along(bias, [1], 4), out.dtype)
 

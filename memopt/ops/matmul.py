@@ -43,24 +43,17 @@ def _access(op: Op, operand: View, place: Place) -> Places | None:
     return None
 
 
-def _has_a_unit_stride(node: fx.Node, view: View, traced: torch.Tensor) -> bool:
-    return 1 in view.strides[-2:]
+def _product(name: str, **fields: Any) -> OpKind:
+    """Of ATen's `out=` variants only these are real. Others allocate a result and then copy it."""
+    fields |= {"flops": _flops, "workspace": _copied_operands}
+    kind = OpKind(Form.FILLS, getattr(torch, name), graph_safe=True, uses_cublas=True, **fields)
+    describe(name, kind, accepts=lambda node, view, traced: 1 in view.strides[-2:])
+    return kind
 
 
-# Of ATen's `out=` variants only these are real. Others allocate a result and then copy it.
-_PRODUCT = OpKind(
-    Form.FILLS, graph_safe=True, uses_cublas=True, flops=_flops, workspace=_copied_operands
-)
-MM = dataclasses.replace(_PRODUCT, run=torch.mm, access=_access)
-_ADDMM = dataclasses.replace(MM, run=torch.addmm)
-describe("mm", MM, accepts=_has_a_unit_stride)
-describe("addmm", _ADDMM, accepts=_has_a_unit_stride)
-describe(
-    "bmm",
-    dataclasses.replace(_PRODUCT, run=torch.bmm, access=leading(2)),
-    accepts=_has_a_unit_stride,
-)
-describe("baddbmm", dataclasses.replace(_PRODUCT, run=torch.baddbmm), accepts=_has_a_unit_stride)
+MM, _ADDMM = _product("mm", access=_access), _product("addmm", access=_access)
+_product("bmm", access=leading(2))
+_product("baddbmm")
 describe(".*(addbmm|mv|._mm|linalg).*", dataclasses.replace(library.ATEN, uses_cublas=True))
 
 

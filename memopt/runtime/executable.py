@@ -12,7 +12,8 @@ from ..plan.plan import Plan
 from ..plan.verify import verify
 from ..streams import on_device
 from . import codegen
-from .watch import Reads, Watcher, reads_by_delivery
+from .fingerprints import Fingerprinter
+from .watch import Reads, reads_by_delivery
 
 
 @contextlib.contextmanager
@@ -31,31 +32,23 @@ class Executable:
         saved = [each.holds for each in forward.code.saved.values()] if forward else []
         outputs = (forward.plan if forward else plan).schedule.program.outputs
         self.deliveries = reads_by_delivery(plan, outputs)
-        self.reads = Reads.union([Reads(frozenset(), frozenset()), *self.deliveries.values()])
+        self.reads = Reads.union(self.deliveries.values())
         self.code: codegen.Code = codegen.generate(plan, [*program.inputs, *saved])
-        self.positions = positions = {
-            view.storage: index for index, view in enumerate(program.inputs)
-        }
-        self.snapshots = [positions[s] for s in plan.snapshots if s not in self.code.saved]
-        self.mutated = [positions[storage] for storage in program.mutated]
-        self.saved_outputs = [
-            (index, view)
-            for index, view in enumerate(program.outputs)
-            if view.storage in self.code.saved
-        ]
-        self.views_of_inputs = [
-            (index, positions[view.storage], view)
-            for index, view in enumerate(program.outputs)
-            if view.storage in positions
-        ]
-        self.watcher = Watcher(plan, [*(view for _, view in self.saved_outputs), *program.inputs])
+        self.positions = {view.storage: index for index, view in enumerate(program.inputs)}
+        self.snapshots = [self.positions[s] for s in plan.snapshots if s not in self.code.saved]
+        self.mutated = [self.positions[storage] for storage in program.mutated]
+        numbered = list(enumerate(program.outputs))
+        self.saved_outputs = [(at, v) for at, v in numbered if v.storage in self.code.saved]
+        self.views_of_inputs = [(at, v) for at, v in numbered if v.storage in self.positions]
+        watched = [*(view for _, view in self.saved_outputs), *program.inputs]
+        self.fingerprinter = Fingerprinter(watched, self.device, plan.triton)
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any], Any]:
         """The outputs, what is saved outside the arena, and the arena if more is saved there."""
         with plain_execution(self.device):
             result = self.code.forward(inputs)
-        for index, position, view in self.views_of_inputs:  # made here, to share their versions
-            given = inputs[position].detach()
+        for index, view in self.views_of_inputs:  # made here, to share their versions
+            given = inputs[self.positions[view.storage]].detach()
             offset = given.storage_offset() + view.offset
             result[0][index] = given.as_strided(view.shape, view.strides, offset)
         written = [inputs[index] for index in self.mutated]

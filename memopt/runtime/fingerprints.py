@@ -1,7 +1,7 @@
 """Take fingerprints of tensors without waiting for the device."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -10,7 +10,6 @@ from ..ir import Storage, View
 from ..ir import strides as layouts
 from ..kernels import fingerprint, launch
 
-_CPU = torch.device("cpu")
 Pending = Callable[[], dict[Storage, int]]  # waits for the fingerprints, and returns them
 
 
@@ -18,48 +17,59 @@ class Fingerprinter:
     """For tensors that look like these views."""
 
     def __init__(self, views: Iterable[View], device: torch.device, triton: bool) -> None:
-        self.device, triton = device, triton and not launch.interpreting()
-        self.fast: list[Storage] = []
-        self.slow: dict[torch.device, list[Storage]] = {}
-        for view in views:
-            whole_words = layouts.is_dense(view.shape, view.strides) and not view.nbytes % 4
-            whole_words = whole_words and view.nbytes == view.storage.nbytes
-            if view.numel and triton and whole_words and view.device == device != _CPU:
-                self.fast.append(view.storage)
-            elif view.numel:
-                self.slow.setdefault(view.device, []).append(view.storage)
+        self.views, self.device = {view.storage: view for view in views}, device
+        self.triton = triton and device.type == "cuda" and not launch.interpreting()
+        self._ways: dict[frozenset[Storage], list[tuple[list[Storage], Callable[..., Any]]]] = {}
 
-    @functools.cached_property
-    def _kernel(self) -> tuple[Callable[..., None], torch.Tensor]:
-        blocks = fingerprint.blocks([storage.nbytes for storage in self.fast]).to(self.device)
-        start = launch.bind(fingerprint.launch(len(self.fast), len(blocks)), self.device.index)
-        return start, blocks
+    def _fits_the_kernel(self, view: View) -> bool:
+        words = view.nbytes == view.storage.nbytes and not view.nbytes % 4
+        here = self.triton and view.device == self.device
+        return here and words and layouts.is_dense(view.shape, view.strides)
 
-    def _in_triton(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        start, blocks = self._kernel
-        tensors = [each.clone() if each.data_ptr() % 4 else each for each in tensors]
-        table = fingerprint.table(tensors).pin_memory().to(self.device, non_blocking=True)
-        start(compat.cuda.raw_stream(self.device.index), table.data_ptr(), blocks.data_ptr())
-        return table[: len(tensors)]
-
-    def __call__(self, tensors: Mapping[Storage, torch.Tensor]) -> Pending:
-        """Of the tensors as they are at this point of the current stream."""
-        groups = [
-            (storages, torch.stack([fingerprint.reference(tensors[s]) for s in storages]))
-            for storages in self.slow.values()
+    def _ways_for(self, storages: frozenset[Storage]) -> list[tuple[list[Storage], Any]]:
+        """Groups, each with the function that gives a vector of their fingerprints."""
+        groups: dict[torch.device | None, list[Storage]] = {}
+        for storage, view in self.views.items():
+            if storage in storages and view.numel:
+                groups.setdefault(None if self._fits_the_kernel(view) else view.device, []).append(
+                    storage
+                )
+        return [
+            (g, _in_pytorch if slow else _in_triton(g, self.device)) for slow, g in groups.items()
         ]
-        if self.fast:
-            groups.append((self.fast, self._in_triton([tensors[s] for s in self.fast])))
+
+    def __call__(
+        self, storages: frozenset[Storage], tensors: Mapping[Storage, torch.Tensor]
+    ) -> Pending:
+        """Of these tensors, as they are at this point of the current stream."""
+        if storages not in self._ways:
+            self._ways[storages] = self._ways_for(storages)
         sent = []
-        for storages, values in groups:
-            sent.append((storages, values.to(_CPU, non_blocking=True), fence := streams.Fence()))
+        for group, way in self._ways[storages]:
+            values = way([tensors[storage] for storage in group])
+            sent.append((group, values.to("cpu", non_blocking=True), fence := streams.Fence()))
             fence.set(streams.current(values.device))
 
         def wait() -> dict[Storage, int]:
-            found: dict[Storage, int] = {}
-            for storages, values, fence in sent:
+            for _, _, fence in sent:
                 fence.wait()
-                found.update(zip(storages, values.tolist()))
-            return found
+            return {s: n for group, values, _ in sent for s, n in zip(group, values.tolist())}
 
         return wait
+
+
+def _in_pytorch(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([fingerprint.reference(tensor) for tensor in tensors])
+
+
+def _in_triton(storages: list[Storage], device: torch.device) -> Callable[..., torch.Tensor]:
+    blocks = fingerprint.blocks([storage.nbytes for storage in storages]).to(device)
+    start = launch.bind(fingerprint.launch(len(storages), len(blocks)), device.index)
+
+    def take(tensors: list[torch.Tensor]) -> torch.Tensor:
+        tensors = [each.clone() if each.data_ptr() % 4 else each for each in tensors]
+        table = fingerprint.table(tensors).pin_memory().to(device, non_blocking=True)
+        start(compat.cuda.raw_stream(device.index), table.data_ptr(), blocks.data_ptr())
+        return table[: len(tensors)]
+
+    return take

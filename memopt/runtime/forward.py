@@ -64,7 +64,7 @@ class Forward:
         watched.update(zip(executable.positions, inputs))
         with plain_execution(executable.device):
             copies = _copies([inputs[index] for index in executable.snapshots])
-            watch = Watch(executable.watcher, watched)
+            watch = Watch(executable.plan, executable.fingerprinter, watched)
         for index, copy in zip(executable.snapshots, copies):
             given[index] = copy
         homes = [program.outputs[index].storage for index in program.tangents]

@@ -23,7 +23,7 @@ class Reads(NamedTuple):
 
     @staticmethod
     def union(parts: Iterable["Reads"]) -> "Reads":
-        return Reads(*(frozenset().union(*each) for each in zip(*parts)))
+        return Reads(*(frozenset().union(*each) for each in zip(((), ()), *parts)))
 
 
 def reads_by_delivery(plan: Plan, outputs: Iterable[View]) -> dict[int, Reads]:
@@ -41,48 +41,30 @@ def reads_by_delivery(plan: Plan, outputs: Iterable[View]) -> dict[int, Reads]:
     return found
 
 
-class Watcher:
-    """What the calls of one plan have in common."""
-
-    def __init__(self, plan: Plan, views: Iterable[View]) -> None:
-        """`views` are the inputs, and the outputs that forward leaves for backward."""
-        program = plan.schedule.program
-        self.device, self.triton = program.device, plan.triton
-        self.views = {view.storage: view for view in views}
-        self.copied = frozenset(plan.snapshots)
-        self.steady = frozenset(self.views) - program.mutated - program.tables
-        self._fingerprinters: dict[frozenset[Storage], Fingerprinter] = {}
-
-    def fingerprinter(self, storages: frozenset[Storage]) -> Fingerprinter:
-        if storages not in self._fingerprinters:
-            views = (view for storage, view in self.views.items() if storage in storages)
-            self._fingerprinters[storages] = Fingerprinter(views, self.device, self.triton)
-        return self._fingerprinters[storages]
-
-
 class Watch:
     """One call's tensors, and how they were when its forward ended."""
 
-    def __init__(self, watcher: Watcher, tensors: Mapping[Storage, torch.Tensor]) -> None:
-        self.watcher, self.tensors = watcher, tensors
+    def __init__(
+        self, plan: Plan, take: Fingerprinter, tensors: Mapping[Storage, torch.Tensor]
+    ) -> None:
+        program, self.take, self.tensors = plan.schedule.program, take, tensors
+        self.copied = frozenset(plan.snapshots)
         self.versions = {storage: compat.tensors.version(each) for storage, each in tensors.items()}
         # The host cannot wait inside the user's own CUDA graph. Its warm-up steps are watched.
-        cuda = watcher.device.type == "cuda"
-        captured = cuda and torch.cuda.is_current_stream_capturing()
-        self.steady = frozenset[Storage]() if captured else watcher.steady
-        self.before = functools.cache(watcher.fingerprinter(self.steady)(tensors))
+        captured = program.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        self.steady = frozenset(() if captured else tensors) - program.mutated - program.tables
+        self.before = functools.cache(take(self.steady, tensors))
 
     def check(self, reads: Reads) -> Callable[[], None]:
         """Raise if a version has moved. Returns a function that raises if a value has."""
-        views, copied = self.watcher.views, self.watcher.copied
-        for storage in reads.every - copied:
+        for storage in reads.every - self.copied:
             if compat.tensors.version(self.tensors[storage]) != self.versions[storage]:
-                raise _changed(views[storage], storage in reads.recomputing)
-        return self.compare(reads.recomputing - copied)
+                raise _changed(self.take.views[storage], storage in reads.recomputing)
+        return self.compare(reads.recomputing - self.copied)
 
     def compare(self, storages: frozenset[Storage]) -> Callable[[], None]:
-        views, before = self.watcher.views, self.before
-        now = self.watcher.fingerprinter(storages & self.steady)(self.tensors)
+        views, before = self.take.views, self.before  # and not the tensors, which may now be freed
+        now = self.take(storages & self.steady, self.tensors)
 
         def finish() -> None:
             for storage, value in now().items():

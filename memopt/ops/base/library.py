@@ -22,7 +22,7 @@ from .builder import Builder
 _IN_PLACE_ACTIVATIONS = re.compile("relu|silu|hardtanh|leaky_relu|elu|hardswish|hardsigmoid")
 
 
-def counted_flops(op: Op) -> int:
+def _counted_flops(op: Op) -> int:
     """By PyTorch's own formula, if it has one."""
     formula = flop_registry.get(getattr(op.kind.run, "overloadpacket", None))
     if formula is None:
@@ -31,7 +31,7 @@ def counted_flops(op: Op) -> int:
     return int(formula(*args, **kwargs, out_val=results if len(results) > 1 else results[0]))
 
 
-ATEN = OpKind(Form.ALLOCATES, flops=counted_flops)
+ATEN = OpKind(Form.ALLOCATES, flops=_counted_flops)
 
 
 class Description(NamedTuple):
