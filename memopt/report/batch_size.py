@@ -55,9 +55,12 @@ def max_batch_size(
     with request.leaving_the_model():
         if needs(2) <= limit:
             return largest_within(needs, limit, 2)
-        smallest = 1 if _accepts_one(needs) else 2
-        if needs(smallest) <= limit:
-            return smallest
+        try:
+            if needs(1) <= limit:
+                return 1
+            smallest = 1
+        except ValueError:  # batch norm, in training
+            smallest = 2
     if needs(smallest) == math.inf:
         raise ValueError(
             f"Nothing fits: a batch of {smallest} exceeds the budget, or the device's own memory"
@@ -66,14 +69,6 @@ def max_batch_size(
         f"Nothing fits in {format_bytes(limit)}: a batch of {smallest} needs "
         f"{format_bytes(needs(smallest))}, weights and optimizer state included. Raise memory"
     )
-
-
-def _accepts_one(needs: Callable[[int], float]) -> bool:
-    try:
-        needs(1)
-    except ValueError:  # batch norm, in training
-        return False
-    return True
 
 
 def _limit(memory: Any, device: torch.device) -> int:
@@ -119,9 +114,8 @@ def _bytes_needed(request: Request, optimizer: optimizers.OptimizerMemory, batch
         return math.inf
     step = planning.forecast.peak_bytes
     if planning.forecast.eager:  # the plans do not cover it, so count on no saving at all
-        subject = request.subject(True, resize)
         try:
-            with request.running(subject):
+            with request.running(True, resize) as subject:
                 step = max(step, record_step(subject).peak)
         except NeedsData:
             reason = next(iter(planning.forecast.eager))

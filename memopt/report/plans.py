@@ -1,5 +1,6 @@
 """Turn the driver's forecast of a call into a report's records."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -92,28 +93,27 @@ class Planning:
             for now, step in enumerate(schedule.instructions):
                 reads = tuple(indices[life] for life in step.reads.values() if life in indices)
                 module = self.numbers.get(step.op.origin.path, 0)
+                name = short_name(step.op.name)
                 steps[places[n, now]] = Step(
-                    short_name(step.op.name),
-                    module,
-                    step.workspace,
-                    unused[now],
-                    step.recomputed,
-                    reads,
+                    name, module, step.workspace, unused[now], step.recomputed, reads
                 )
         return Trace(tuple(steps[place] for place in range(len(order))), tuple(tensors), boundary)
 
-    def decisions(self) -> Iterator[Decision]:
-        """One for each step that memopt does otherwise than eager."""
+    def decisions(self) -> tuple[Decision, ...]:
+        """What memopt does otherwise than eager: one row for all that are alike, largest first."""
+        alike: dict[tuple[str, str, str], list[ir.Instruction]] = defaultdict(list)
         for plan in self.forecast.plans:
             for step in plan.schedule.instructions:
                 if verdict := _verdict(step):
-                    nbytes = sum(storage.nbytes for storage in step.writes)
-                    module = self.numbers.get(step.op.origin.path, 0)
-                    yield Decision(
-                        verdict[0], short_name(step.op.name), verdict[1], nbytes, (module,)
-                    )
+                    alike[verdict[0], short_name(step.op.name), verdict[1]].append(step)
+        rows = []
+        for key, steps in alike.items():
+            nbytes = sum(storage.nbytes for step in steps for storage in step.writes)
+            modules = tuple(self.numbers.get(step.op.origin.path, 0) for step in steps)
+            rows.append(Decision(*key, nbytes, modules))
         for reason, (filename, line) in self.forecast.eager.items():
-            yield Decision("eager", f"{filename}:{line}", reason, 0, ())
+            rows.append(Decision("eager", f"{filename}:{line}", reason, 0, ()))
+        return tuple(sorted(rows, key=lambda row: (row.action, -row.nbytes)))
 
     def tradeoffs(self) -> list[Tradeoff]:
         """The plans that other budgets would choose."""

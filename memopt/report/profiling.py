@@ -18,7 +18,7 @@ from .plans import Planning
 from .recorder import record_step
 from .records import Side
 from .report import Report
-from .request import NeedsData, Request, describe
+from .request import NeedsData, Request, Resize, describe
 from .subject import Subject, storage_bytes
 from .trace import Trace
 
@@ -95,7 +95,7 @@ class Profiler:
             eager=Side(eager_trace, *eager_figures or ()),
             memopt=Side(trace, *figures),
             modules=records.module_rows(request.model, eager_trace, trace),
-            decisions=records.merged(planning.decisions()),
+            decisions=planning.decisions(),
             tradeoffs=tuple(tradeoffs),
             notes=(*planning.notes(), *self.notes),
         )
@@ -107,17 +107,17 @@ class Profiler:
             return self._attempt("Eager", lambda: self._record(fake=False))
 
     def _record(self, fake: bool) -> Trace:
-        subject = self.request.subject(fake)
-        model = subject.model
-        attributes, states = module_state.plain_attributes(model), module_state.random_states(model)
-        with self.request.running(subject):
+        with self.request.running(fake) as subject:
+            model = subject.model
+            attributes = module_state.plain_attributes(model)
+            states = module_state.random_states(model)
             trace = record_step(subject)
-        self.request.runs_when_fake |= fake
         # A model that counts its calls, or draws lots, may write to its weights in a later step.
         steady = attributes == module_state.plain_attributes(model)
         large = storage_bytes(model.parameters()) > _COPIED_WEIGHT_BYTES
         if fake and large and steady and not module_state.moved_on(states):
-            self.request.shared = subject.only_read
+            weights = enumerate(self.request.model.parameters())
+            self.request.shared = {id(p) for n, p in weights if n in subject.only_read}
         return trace
 
     def _rough_eager(self, planning: Planning) -> Trace:
@@ -178,8 +178,7 @@ class Profiler:
 
     def _measure_eager(self) -> tuple[Any, ...]:
         self.announce("Measuring eager")
-        subject = self.request.subject(fake=False)
-        with self.request.running(subject):  # fake tensors let some mistakes through
+        with self.request.running(fake=False) as subject:  # fake tensors let some mistakes through
             return _measured(subject)
 
     def _measure_memopt(self) -> tuple[Planning, tuple[Any, ...]]:
@@ -210,11 +209,10 @@ def _measured(subject: Subject) -> tuple[int, int | None, float]:
     return *usage.above(meter.at_rest(subject.device)), seconds
 
 
-def plan_without_running(request: Request, resize: Callable[[Any], Any] | None = None) -> Planning:
+def plan_without_running(request: Request, resize: Resize | None = None) -> Planning:
     """On fake tensors, unless the model needs real ones for its one forward of discovery."""
-    subject = request.subject(True, resize)
     try:
-        with request.running(subject):
+        with request.running(True, resize) as subject:
             return Planning(subject, request.options, measure=False)
     except NeedsData:
         return Planning(request.subject(False, resize), request.options, measure=False)

@@ -113,8 +113,7 @@ def record_step(subject: Subject) -> Trace:
     with subject.faking(), recorder:
         outputs = subject.forward()
         boundary = len(recorder.steps)
-        if any(output.requires_grad for output in outputs):
-            subject.backward(outputs)
+        subject.backward(outputs)
     weights = enumerate(subject.model.parameters())
     subject.only_read = {
         n for n, p in weights if id(p.untyped_storage()) not in recorder.overwritten

@@ -93,15 +93,3 @@ def by_type(rows: Iterable[ModuleRow]) -> list[ModuleRow]:
         sums[kind] = [a + b for a, b in zip(figures, sums.get(kind, [0] * len(figures)))]
     totals = (ModuleRow("", kind, *figures) for kind, figures in sums.items() if any(figures))
     return sorted(totals, key=lambda row: -row.eager_at_peak)
-
-
-def merged(decisions: Iterable[Decision]) -> tuple[Decision, ...]:
-    """One row for all that are alike, the largest first."""
-    groups: dict[tuple[str, str, str], list[Decision]] = {}
-    for each in decisions:
-        groups.setdefault((each.action, each.what, each.why), []).append(each)
-    rows = (
-        Decision(*key, sum(d.nbytes for d in group), tuple(m for d in group for m in d.modules))
-        for key, group in groups.items()
-    )
-    return tuple(sorted(rows, key=lambda row: (row.action, -row.nbytes)))

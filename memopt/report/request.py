@@ -9,15 +9,16 @@ from torch import nn
 
 from .. import api
 from ..compat.fake import NEEDS_DATA, FakeTensorMode, quiet
-from ..compat.tensors import tensor_leaves
+from ..compat.tensors import tensor_leaves, tensors_in
 from ..driver import examples
 from ..driver.rehearsal import untouched
 from ..errors import BadInput
 from ..sizes import format_bytes
-from . import meter, subject
-from .subject import Subject
+from . import meter
+from .subject import Subject, converted, storage_bytes, twin_of
 
-MODEL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
+Resize = Callable[[Any], Any]  # changes a call's arguments, while they are still fake
+_MODEL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
 
 class NeedsData(Exception):
@@ -33,9 +34,9 @@ class Request:
         self.options = (api.optimize.__kwdefaults__ or {}) | keywords
         inputs, kwargs = self.options.pop("example_inputs"), self.options.pop("example_kwargs")
         self.input_size, self.inputs, self.kwargs = input_size, inputs, kwargs
-        self.runs_when_fake = False  # once it is known to, a failure there is memopt's own
-        self.device = subject.device_of(self.model, (inputs, kwargs))
-        self.shared: set[int] = set()  # parameters that real subjects need no copy of
+        tensors = [*self.model.parameters(), *self.model.buffers(), *tensors_in((inputs, kwargs))]
+        self.device = _placed(tensors[0].device) if tensors else torch.device("cpu")
+        self.shared: set[int] = set()  # ids of parameters that real subjects need no copy of
         self.on_meta = any(parameter.is_meta for parameter in self.model.parameters())
         if input_size is None and inputs is None and kwargs is None:
             raise BadInput(
@@ -43,13 +44,18 @@ class Request:
             )
         api.optimize(self.subject(fake=True).model, **self.options)  # for its checks
 
-    def subject(self, fake: bool, resize: Callable[[Any], Any] | None = None) -> Subject:
-        """A new one, not optimized. `resize` changes its arguments, while they are still fake."""
+    def subject(self, fake: bool, resize: Resize | None = None) -> Subject:
+        """A new one, not optimized."""
         fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-        to_fake = subject.faking(fake_mode)
-        model = api.restore(subject.twin_of(self.model, to_fake))
+
+        def to_fake(tensor: torch.Tensor) -> torch.Tensor:
+            device = _placed(tensor.device)
+            with fake_mode:
+                return examples.blank(tensor, device)
+
+        model = api.restore(twin_of(self.model, to_fake))
         given = self.inputs, self.kwargs
-        inputs, kwargs = faked = subject.converted(given, to_fake)
+        inputs, kwargs = faked = converted(given, to_fake)
         with fake_mode:
             example = examples.example_for(model, self.input_size, inputs, kwargs, examples.blank)
             assert example is not None
@@ -57,59 +63,82 @@ class Request:
             if resize is not None:
                 args, kwargs = resize((args, kwargs))
         if not fake:
-            self._check_room(subject.storage_bytes(tensor_leaves((args, kwargs))))
-            copy = subject.copying(self.model, self.shared)
-            model = api.restore(subject.twin_of(self.model, copy))
+            if (nbytes := storage_bytes(tensor_leaves((args, kwargs)))) > meter.room(self.device):
+                raise torch.OutOfMemoryError(
+                    f"The inputs take {format_bytes(nbytes)}, more than this process has left"
+                )
+            model = api.restore(twin_of(self.model, self._copy_unless_shared))
             originals = dict(zip(map(id, tensor_leaves(faked)), tensor_leaves(given)))
-            args, kwargs = subject.converted(
-                (args, kwargs), lambda each: _filled(each, originals.get(id(each)))
-            )
+            args, kwargs = converted((args, kwargs), lambda t: _filled(t, originals.get(id(t))))
         mode = self.options["mode"]
         if mode is not None and model.training != (mode == "training"):
             model.train(mode == "training")
         training = torch.is_grad_enabled() if mode is None else mode == "training"
         return Subject(model, args, kwargs, self.device, training, fake_mode if fake else None)
 
-    def _check_room(self, input_bytes: int) -> None:
-        if input_bytes > meter.room(self.device):
-            raise torch.OutOfMemoryError(
-                f"The inputs take {format_bytes(input_bytes)}, more than this process has left"
-            )
+    def _copy_unless_shared(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach() if id(tensor) in self.shared else tensor.detach().clone()
 
     @contextlib.contextmanager
     def leaving_the_model(self) -> Iterator[None]:
+        # The gradients are put aside, since a closure in a twin may reach the original's weights.
+        gradients = [(parameter, parameter.grad) for parameter in self.model.parameters()]
         trains = self.options["mode"] == "training"
-        with (
-            torch.inference_mode(False) if trains else contextlib.nullcontext(),
-            untouched(self.model),
-            subject.gradients_kept(self.model),
-            quiet(),
-        ):
-            yield
+        outside_inference = torch.inference_mode(False) if trains else contextlib.nullcontext()
+        with outside_inference, untouched(self.model), quiet():
+            self.model.zero_grad(set_to_none=True)
+            try:
+                yield
+            finally:
+                for parameter, gradient in gradients:
+                    parameter.grad = gradient
 
     @contextlib.contextmanager
-    def running(self, each: Subject) -> Iterator[None]:
-        """Tell a model that needs real values from one that cannot take this input."""
+    def running(self, fake: bool, resize: Resize | None = None) -> Iterator[Subject]:
+        """Give a subject, and tell from a bug a model that needs values or refuses this input."""
+        subject = self.subject(fake, resize)
         try:
-            yield
-        except MODEL_ERRORS as error:
+            yield subject
+        except _MODEL_ERRORS as error:
             if meter.is_out_of_memory(error):
                 raise
-            text = repr(error) if isinstance(error, KeyError) else str(error)
-            cause = text.strip().partition("\n")[0].rstrip(".")
-            if each.fake_mode is not None and _for_want_of_data(error):
+            if fake and _for_want_of_data(error):
                 if not self.on_meta:
-                    raise NeedsData(cause) from error
+                    raise NeedsData from error
                 raise BadInput(
-                    f"The model depends on the values of its tensors ({cause}), so it cannot be "
-                    "planned on the meta device. Give it real weights"
+                    f"The model depends on the values of its tensors ({_cause(error)}), so it "
+                    "cannot be planned on the meta device. Give it real weights"
                 ) from error
-            if each.fake_mode is not None and self.runs_when_fake:
+            if (own := self._error_without_memopt(fake, resize)) is None:
                 raise
             raise BadInput(
-                f"The model fails on {describe(each)}: {cause}. Give the shape of a batch that it "
-                "accepts, or for tokens, masks and keywords give example_inputs and example_kwargs"
-            ) from error
+                f"The model fails on {describe(subject)}: {_cause(own)}. Give the shape of a batch "
+                "that it accepts, or for tokens, masks and keywords give example_inputs and "
+                "example_kwargs"
+            ) from own
+
+    def _error_without_memopt(self, fake: bool, resize: Resize | None) -> Exception | None:
+        try:
+            with (subject := self.subject(fake, resize)).faking():
+                subject.step()
+        except _MODEL_ERRORS as error:
+            if not (meter.is_out_of_memory(error) or (fake and _for_want_of_data(error))):
+                return error
+        return None
+
+
+def _placed(device: torch.device) -> torch.device:
+    """A model on the meta device is planned for the GPU, if there is one."""
+    if device.type != "meta":
+        return device
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _cause(error: Exception) -> str:
+    text = repr(error) if isinstance(error, KeyError) else str(error)
+    return text.strip().partition("\n")[0].rstrip(".")
 
 
 def _for_want_of_data(error: Exception) -> bool:
@@ -122,7 +151,7 @@ def _for_want_of_data(error: Exception) -> bool:
 def _filled(fake: torch.Tensor, original: torch.Tensor | None) -> torch.Tensor:
     if original is not None:
         return original.detach().clone()
-    tensor = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+    tensor = examples.blank(fake, fake.device)
     return tensor.normal_() if tensor.is_floating_point() else tensor.zero_()
 
 

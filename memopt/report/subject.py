@@ -3,8 +3,7 @@
 import contextlib
 import copy
 import functools
-import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from ..compat.fake import FakeTensorMode
-from ..compat.tensors import map_tensors, tensor_leaves, tensors_in
+from ..compat.tensors import map_tensors, tensor_leaves
 from ..errors import BadInput
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -47,15 +46,15 @@ class Subject:
         """From the scalar outputs, presumably losses, or else from all."""
         roots = [output for output in outputs if output.requires_grad]
         roots = [root for root in roots if root.dim() == 0] or roots
+        if not roots:
+            return
         with torch.autocast(self.device.type, enabled=False), torch.enable_grad():
             # Unlike `sum`, `mean` sends back a dense gradient, as a real loss does.
             torch.autograd.backward([root.mean().real for root in roots])
 
     def step(self) -> None:
         try:
-            outputs = self.forward()
-            if any(output.requires_grad for output in outputs):
-                self.backward(outputs)
+            self.backward(self.forward())
         finally:
             for tensor in (*self.model.parameters(), *self.inputs):
                 tensor.grad = None
@@ -65,38 +64,6 @@ def storage_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """The bytes of their storages, each counted once."""
     storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
     return sum({id(storage): storage.nbytes() for storage in storages}.values())
-
-
-def device_of(model: nn.Module, examples: Any) -> torch.device:
-    """Where the step runs. A model on the meta device is planned for the GPU, if there is one."""
-    for tensor in itertools.chain(model.parameters(), model.buffers(), tensors_in(examples)):
-        return _placed(tensor.device)
-    return torch.device("cpu")
-
-
-def _placed(device: torch.device) -> torch.device:
-    if device.type != "meta":
-        return device
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
-
-
-def faking(mode: FakeTensorMode) -> Convert:
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        where = _placed(tensor.device)
-        with mode:
-            return torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=where
-            )
-
-    return convert
-
-
-def copying(model: nn.Module, shared: Collection[int]) -> Convert:
-    """The parameters at these positions are not copied, but share their memory."""
-    kept = {id(p) for position, p in enumerate(model.parameters()) if position in shared}
-    return lambda tensor: tensor.detach() if id(tensor) in kept else tensor.detach().clone()
 
 
 def _like(tensor: torch.Tensor, convert: Convert) -> torch.Tensor:
@@ -128,15 +95,3 @@ def twin_of(model: nn.Module, convert: Convert) -> nn.Module:
                 attributes[name] = copy.deepcopy(value, memo)
         attributes.pop("_compiled_call_impl", None)  # from `model.compile()`; calls the original
     return copy.deepcopy(model, memo)
-
-
-@contextlib.contextmanager
-def gradients_kept(model: nn.Module) -> Iterator[None]:
-    """Put the gradients aside, since a closure in the twin may reach the original's parameters."""
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    model.zero_grad(set_to_none=True)
-    try:
-        yield
-    finally:
-        for parameter, gradient in gradients:
-            parameter.grad = gradient

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..ir import live_bytes
+
 SAVED = "saved activations"
 GRADIENTS = "gradients"
 TEMPORARIES = "temporaries"
@@ -56,11 +58,10 @@ class Trace:
     @functools.cached_property
     def curves(self) -> dict[str, np.ndarray]:
         """The bytes of each category at each step."""
-        changes = {name: [0] * (len(self.steps) + 1) for name in CATEGORIES}
-        for life in self.tensors:
-            changes[life.category][life.start] += life.nbytes
-            changes[life.category][life.stop] -= life.nbytes
-        curves = {name: np.cumsum(each[:-1], dtype=np.int64) for name, each in changes.items()}
+        curves = {}
+        for name in CATEGORIES:
+            spans = ((t.start, t.stop, t.nbytes) for t in self.tensors if t.category == name)
+            curves[name] = live_bytes(spans, len(self.steps))
         curves[WORKSPACE] = np.array([step.workspace for step in self.steps], dtype=np.int64)
         curves[UNUSED] = np.array([step.unused for step in self.steps], dtype=np.int64)
         return curves

@@ -5,46 +5,21 @@ the user's layout, and the estimates aim at the measured peak.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..compat.operators import runs_on_onednn
 
 aten = torch.ops.aten
 
 
-class _Convolution(NamedTuple):
-    image: torch.Tensor
-    weight: torch.Tensor
-    result: torch.Tensor
-    settings: Sequence[Any]  # stride, padding, dilation, transposed, output padding, groups
-    backward: bool
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return self.image.nbytes, self.weight.nbytes, self.result.nbytes
-
-    @property
-    def taps(self) -> int:
-        return self.weight.shape[2:].numel()
-
-    @property
-    def depthwise(self) -> bool:
-        return self.settings[-1] > 1 and self.weight.shape[1] == 1
-
-    @property
-    def channels_first(self) -> bool:
-        return self.image.is_contiguous() and self.result.is_contiguous()
-
-
-def estimate(op: Any, args: Sequence[Any], results: Sequence[torch.Tensor]) -> int:
-    if op in (aten.convolution.default, aten.convolution_backward.default):
-        if op is aten.convolution.default:
-            call = _Convolution(args[0], args[1], results[0], args[3:9], False)
-        else:
-            call = _Convolution(args[1], args[2], args[0], args[4:10], True)
-        return _on_cuda(call) if call.image.is_cuda else _on_cpu(call)
+def estimate(op: Any, args: Sequence[Any], results: Sequence[Tensor]) -> int:
+    if op is aten.convolution.default:
+        return _convolution(args[0], args[1], results[0], args[3:9], backward=False)
+    if op is aten.convolution_backward.default:
+        return _convolution(args[1], args[2], args[0], args[4:10], backward=True)
     name = op.overloadpacket.__name__
     if name.startswith("_scaled_dot_product") and name.endswith("backward") and args[1].is_cuda:
         return 4 * args[1].numel()  # the query's gradient is summed in float32
@@ -55,20 +30,25 @@ def estimate(op: Any, args: Sequence[Any], results: Sequence[torch.Tensor]) -> i
     return 0
 
 
-def _on_cuda(call: _Convolution) -> int:
-    """cuDNN's tensor-core kernels work on channels-last copies of the operands."""
-    plain_product = call.taps == 1 and not call.backward
-    return sum(call.sizes) if call.channels_first and not (call.depthwise or plain_product) else 0
-
-
-def _on_cpu(call: _Convolution) -> int:
-    """oneDNN works on blocked copies: of the weights always, and of channels-first images."""
-    image, weight, result = call.sizes
-    if not runs_on_onednn(call.image, call.weight, call.settings):
-        unfolded = result // max(1, call.result.shape[1]) * call.weight.shape[1] * call.taps
-        return unfolded if call.taps > 1 else 0
-    if call.channels_first:
-        return image + max(weight, result) if call.backward else max(image + weight, result)
-    if call.backward and call.depthwise and call.taps > 9:
-        return 256 * weight  # as measured for 7x7 windows at 96, 384 and 768 channels
-    return (3 if call.backward else 2) * weight
+def _convolution(
+    image: Tensor, weight: Tensor, result: Tensor, settings: Sequence[Any], backward: bool
+) -> int:
+    """`settings` are the stride, padding, dilation, transposed, output padding and groups."""
+    taps = weight.shape[2:].numel()
+    depthwise = settings[-1] > 1 and weight.shape[1] == 1
+    channels_first = image.is_contiguous() and result.is_contiguous()
+    if image.is_cuda:  # cuDNN's tensor-core kernels work on channels-last copies of the operands
+        plain_product = taps == 1 and not backward
+        copies = channels_first and not (depthwise or plain_product)
+        return image.nbytes + weight.nbytes + result.nbytes if copies else 0
+    if not runs_on_onednn(image, weight, settings):
+        unfolded = result.nbytes // max(1, result.shape[1]) * weight.shape[1] * taps
+        return unfolded if taps > 1 else 0
+    # oneDNN works on blocked copies: of the weights always, and of channels-first images.
+    if channels_first and backward:
+        return image.nbytes + max(weight.nbytes, result.nbytes)
+    if channels_first:
+        return max(image.nbytes + weight.nbytes, result.nbytes)
+    if backward and depthwise and taps > 9:
+        return 256 * weight.nbytes  # as measured for 7x7 windows at 96, 384 and 768 channels
+    return (3 if backward else 2) * weight.nbytes

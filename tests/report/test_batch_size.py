@@ -2,6 +2,7 @@
 
 import functools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -58,6 +59,16 @@ def test_nothing_fits():
     model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
     with pytest.raises(ValueError, match=r"Nothing fits in 4\.0 KiB: a batch of 2 needs"):
         memopt.max_batch_size(model, (8, 64), memory=4096)
+
+
+def test_a_bug_is_told_from_an_input_that_the_model_refuses(mlp, monkeypatch):
+    with pytest.raises(ValueError, match="The model fails on 2x63 float32"):
+        memopt.max_batch_size(mlp, (8, 63), memory="1GiB")
+    bug = KeyError("a bug")
+    monkeypatch.setattr("memopt.report.plans.Forecast", mock.Mock(side_effect=bug))
+    with pytest.raises(KeyError) as caught:
+        memopt.max_batch_size(mlp, (8, 64), memory="1GiB")
+    assert caught.value is bug
 
 
 @pytest.mark.parametrize("memory", ["lots", 16, 0.5, True, -1, None])
