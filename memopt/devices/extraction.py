@@ -152,6 +152,7 @@ class _Pipeline:
         self.batch_size = min(batch_size, reader.total or batch_size)
         self.device = _home(model)
         self.row_form: tuple[torch.Size, torch.dtype] | None = None  # of one sample's result
+        self.claimed = 0  # samples that the reader was asked for
 
         dtype = _input_dtype(model, reader.dtype, scale is not None or shift is not None)
         # Narrowing costs nothing while staging, and halves the traffic.
@@ -185,8 +186,10 @@ class _Pipeline:
         return lambda work=work: future.result()  # type: ignore[misc]
 
     def _start_reading(self, slot: _Slot) -> Callable[[], int]:
-        parts = slot.staged[: self.rows].chunk(self.reader.threads or 1)
-        shares = [self._start(self.reader.claim(part)) for part in parts]
+        shares = []
+        for part in slot.staged[: self.rows].chunk(self.reader.threads or 1):
+            shares.append(self._start(self.reader.claim(self.claimed, part)))
+            self.claimed += len(part)
         return lambda: sum(share() for share in shares)
 
     def run(self) -> Iterator[None]:

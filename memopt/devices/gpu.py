@@ -1,6 +1,9 @@
 """`GPU`: hosts a module on a device."""
 
+import functools
+import threading
 import warnings
+import weakref
 from typing import Any, Self
 
 import torch
@@ -8,12 +11,12 @@ from torch import nn
 
 from .. import streams
 from ..errors import MemoptWarning
-from . import lookup
-from .lookup import DeviceLike
 from .move import move
-from .placement import Conversion, Placement, destination
+from .placement import Conversion, DeviceLike, Placement, destination, exists, resolve
 
 FORMAT_VERSION = 1
+# The wrappers being unpickled, with their threads. Weak, so that a failed load leaves no trace.
+_loading: weakref.WeakKeyDictionary["GPU", int] = weakref.WeakKeyDictionary()
 
 
 class GPU(nn.Module):
@@ -30,12 +33,12 @@ class GPU(nn.Module):
         super().__init__()
         self.module = module
         self.training = module.training
-        self.outdevice = None if outdevice is None else lookup.resolve(outdevice)
+        self.outdevice = None if outdevice is None else resolve(outdevice)
         self.set_device(device)
 
     def set_device(self, device: DeviceLike) -> Self:
         """Move the module, with its gradients, to `device` and host it there."""
-        target = lookup.resolve(device)
+        target = resolve(device)
         self.module._apply(Placement(self.module, target))
         self.device = target
         self.pass_through = False
@@ -78,7 +81,7 @@ class GPU(nn.Module):
         return _begin_loading, (type(self), FORMAT_VERSION), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        lookup.end_loading(self)
+        _loading.pop(self, None)
         super().__setstate__(state)
         self.device = _or_stand_in(self.device)
         self.outdevice = None if self.outdevice is None else _or_stand_in(self.outdevice)
@@ -94,12 +97,28 @@ def _begin_loading(kind: type[GPU], version: int) -> GPU:
             f"{FORMAT_VERSION}. Upgrade memopt to load it."
         )
     wrapper = kind.__new__(kind)
-    lookup.begin_loading(wrapper)
+    _register_with_torch_load()
+    _loading[wrapper] = threading.get_ident()
     return wrapper
 
 
+@functools.cache
+def _register_with_torch_load() -> None:
+    """While a thread loads a wrapper, leave tensors that were saved on a missing GPU on the host.
+
+    `torch.load` would refuse them, before `__setstate__` could find them a place.
+    """
+
+    def leave_on_host(storage: Any, location: str) -> Any:
+        ours = threading.get_ident() in list(_loading.values()) and location.startswith("cuda")
+        return storage if ours and not exists(torch.device(location)) else None
+
+    # Lower goes first, and PyTorch's own rule for CUDA is at 20.
+    torch.serialization.register_package(19, lambda storage: None, leave_on_host)
+
+
 def _or_stand_in(device: torch.device) -> torch.device:
-    if lookup.exists(device):
+    if exists(device):
         return device
     other = torch.device("cuda", 0) if torch.cuda.device_count() else torch.device("cpu")
     warnings.warn(

@@ -1,13 +1,44 @@
-"""Conversions for `Module._apply` that put a wrapper's tensors on its device."""
+"""Which device a wrapper is given, and conversions for `Module._apply` that put it there."""
 
+import numbers
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 
+DeviceLike = int | str | torch.device
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def resolve(name: DeviceLike) -> torch.device:
+    """The device, with its index filled in. An int counts GPUs from 0."""
+    if isinstance(name, bool) or not isinstance(name, (numbers.Integral, str, torch.device)):
+        raise TypeError(f"A device is a GPU's index, a string or a torch.device, not {name!r}.")
+    count = torch.cuda.device_count()
+    missing = f"Device {name!r} does not exist: this machine has {count} CUDA device(s)."
+    if isinstance(name, numbers.Integral):
+        if not 0 <= int(name) < count:
+            raise ValueError(missing)
+        return torch.device("cuda", int(name))
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"Device {name!r} does not exist: {error}") from None
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.type != "cuda":
+        raise ValueError(f"Device {name!r} is not supported: use a CUDA device or 'cpu'.")
+    # torch.device keeps its index in one byte, so that "cuda:256" would pass for "cuda:0".
+    if not exists(device) or (isinstance(name, str) and name != str(device)):
+        raise ValueError(missing)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.device("cuda", index)
+
+
+def exists(device: torch.device) -> bool:
+    return device.type != "cuda" or 0 <= (device.index or 0) < torch.cuda.device_count()
 
 
 class Placement:

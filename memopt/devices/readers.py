@@ -1,12 +1,12 @@
 """Reads samples from arrays, lists and iterables into a buffer, a stretch at a time."""
 
 import contextlib
-import functools
 import itertools
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +19,15 @@ from .host_copy import numpy_has, single_call_copy
 # One is slower than a small network, and more only take the GIL from the thread that launches it.
 _HELPERS = 2
 
+Fill = Callable[[], int]  # fills the front of a buffer with samples, and counts them
 
-class Reader(Protocol):
+
+class Reader(NamedTuple):
     total: int | None
     shape: tuple[int, ...]  # of one sample
     dtype: torch.dtype
     threads: int  # how many helpers should share the filling of a buffer; 0 leaves it to the caller
-
-    def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
-        """Return a function that fills the front of `buffer` with samples, and counts them."""
+    claim: Callable[[int, torch.Tensor], Fill]  # takes the first sample's index, and the buffer
 
 
 def open_reader(data: Any) -> Reader | None:
@@ -37,9 +37,10 @@ def open_reader(data: Any) -> Reader | None:
             f"data must be an array or an iterable of samples, not {type(data).__name__}."
         )
     if _slices(data):
-        return ArrayReader(data)
+        return _array_reader(data)
     if isinstance(data, (list, tuple)) and _stackable(data):
-        return ListReader(data)
+        like = as_tensor(data[0])
+        return Reader(len(data), like.shape, like.dtype, _HELPERS, partial(_claim_list, data))
     samples: Iterator[Any]
     total = len(data) if isinstance(data, Sized) and not _gives_batches(data) else None
     if _gives_batches(data):
@@ -48,12 +49,15 @@ def open_reader(data: Any) -> Reader | None:
         samples = (data[index] for index in range(total))
     else:
         samples = itertools.chain(data)
-    for first in samples:
-        reader = SampleReader(as_tensor(first), samples, total)
-        if isinstance(data, (list, tuple)):  # these can be checked before anything is written
-            reader.check_all(data)
-        return reader
-    return None
+    try:
+        first = as_tensor(next(samples))
+    except StopIteration:
+        return None
+    copier = _SampleCopier(first, samples)
+    if isinstance(data, (list, tuple)):  # these can be checked before anything is written
+        for index, sample in enumerate(data):
+            copier.checked(index, sample)
+    return Reader(total, first.shape, first.dtype, 0, lambda _, rows: partial(copier.fill, rows))
 
 
 def _slices(data: Any) -> bool:
@@ -115,32 +119,16 @@ def as_tensor(array: Any, *, batch: bool = False) -> torch.Tensor:
         return borrow(array.astype(array.dtype.newbyteorder("="), order="C"))
 
 
-class ArrayReader:
+def _array_reader(array: Any) -> Reader:
     """For anything that slices: arrays, tensors, memory maps, HDF5 datasets."""
+    if len(array.shape) == 0:
+        raise ValueError("data has shape (), but needs a first dimension that counts samples.")
+    total, *shape = array.shape
 
-    def __init__(self, array: Any) -> None:
-        if len(array.shape) == 0:
-            raise ValueError("data has shape (), but needs a first dimension that counts samples.")
-        self.total: int | None = array.shape[0]
-        self.shape = tuple(array.shape[1:])
-        self.dtype = as_tensor(array[:0]).dtype
-        self._array = array
-        # Plain host memory, which any thread can read in one call.
-        plain = isinstance(array, np.ndarray) or (
-            isinstance(array, torch.Tensor)
-            and array.is_cpu
-            and addressable(array)
-            and not (array.is_conj() or array.is_neg())
-        )
-        self.threads = _HELPERS if plain else 0
-        self._position = 0
-
-    def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
-        start = self._position
-        stop = self._position = min(start + len(buffer), self._array.shape[0])
-        if stop == start:
+    def claim(start: int, buffer: torch.Tensor) -> Fill:
+        if (stop := min(start + len(buffer), total)) <= start:
             return lambda: 0
-        rows, part = buffer[: stop - start], as_tensor(self._array[start:stop])
+        rows, part = buffer[: stop - start], as_tensor(array[start:stop])
         if part.shape != rows.shape:  # the copy might broadcast it
             raise ValueError(
                 f"data[{start}:{stop}] has shape {tuple(part.shape)}, not {tuple(rows.shape)}."
@@ -153,8 +141,15 @@ class ArrayReader:
 
         return fill
 
+    # Plain host memory, which any thread can read in one call.
+    plain = isinstance(array, np.ndarray) or (
+        addressable(array) and array.is_cpu and not (array.is_conj() or array.is_neg())
+    )
+    return Reader(total, tuple(shape), as_tensor(array[:0]).dtype, _HELPERS if plain else 0, claim)
 
-def _stackable(samples: list[Any] | tuple[Any, ...]) -> bool:
+
+def _stackable(samples: Sequence[Any]) -> bool:
+    """Whether they are host arrays that are all alike, which one call can stack."""
     kinds = set(map(type, samples))
     if kinds == {torch.Tensor}:
         fields, fits = ("shape", "dtype", "is_cpu"), samples[0].is_cpu
@@ -166,18 +161,8 @@ def _stackable(samples: list[Any] | tuple[Any, ...]) -> bool:
     return alike and fits and samples[0].ndim > 0
 
 
-class ListReader:
-    """For host arrays that are all alike, which one call can stack."""
-
-    def __init__(self, samples: list[Any] | tuple[Any, ...]) -> None:
-        self.total: int | None = len(samples)
-        self.shape = tuple(samples[0].shape)
-        self.dtype = as_tensor(samples[0]).dtype
-        self.threads = _HELPERS
-        self._samples = iter(samples)
-
-    def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
-        return functools.partial(_stack, list(itertools.islice(self._samples, len(buffer))), buffer)
+def _claim_list(samples: Sequence[Any], start: int, buffer: torch.Tensor) -> Fill:
+    return partial(_stack, list(samples[start : start + len(buffer)]), buffer)
 
 
 def _stack(samples: list[Any], buffer: torch.Tensor) -> int:
@@ -197,23 +182,15 @@ def _as_tensors(arrays: list[np.ndarray]) -> list[torch.Tensor]:
     return [as_tensor(np.concatenate(arrays))]
 
 
-class SampleReader:
+class _SampleCopier:
     """Copies each sample as it comes, since a generator may reuse its array."""
 
-    threads = 0
-
-    def __init__(self, first: torch.Tensor, rest: Iterator[Any], total: int | None) -> None:
-        self.total = total
-        self.shape = tuple(first.shape)
-        self.dtype = first.dtype
+    def __init__(self, first: torch.Tensor, rest: Iterator[Any]) -> None:
+        self.shape, self.dtype = tuple(first.shape), first.dtype
         self._samples = enumerate(itertools.chain([first], rest))
         self._checked: set[tuple[Any, ...]] = set()
 
-    def check_all(self, samples: list[Any] | tuple[Any, ...]) -> None:
-        for index, sample in enumerate(samples):
-            self._check(index, sample)
-
-    def _check(self, index: int, sample: Any) -> Any:
+    def checked(self, index: int, sample: Any) -> Any:
         if not isinstance(sample, (np.ndarray, torch.Tensor)):
             sample = as_tensor(sample)
         if (sample.shape, sample.dtype) not in self._checked:
@@ -229,15 +206,12 @@ class SampleReader:
             self._checked.add((sample.shape, sample.dtype))
         return sample
 
-    def claim(self, buffer: torch.Tensor) -> Callable[[], int]:
-        return functools.partial(self._read, buffer)
-
-    def _read(self, buffer: torch.Tensor) -> int:
+    def fill(self, buffer: torch.Tensor) -> int:
         # NumPy assigns a small row several times faster than PyTorch, where it has the dtype.
         rows = buffer.numpy() if numpy_has(buffer.dtype) else None
         count = 0
         for index, sample in itertools.islice(self._samples, len(buffer)):
-            sample = self._check(index, sample)
+            sample = self.checked(index, sample)
             if rows is not None and isinstance(sample, np.ndarray):
                 rows[count] = sample
             elif isinstance(sample, torch.Tensor):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import memopt
-from memopt.devices import GPU, gpu, lookup, move
+from memopt.devices import GPU, gpu, move, placement
 
 needs_gpu = pytest.mark.gpu
 CPU = torch.device("cpu")
@@ -44,7 +44,7 @@ def far(device):
 
 @pytest.fixture
 def device(device):
-    return lookup.resolve(device)
+    return placement.resolve(device)
 
 
 def places(module):
