@@ -1,15 +1,12 @@
-"""Where and in what precision a network runs."""
+"""Where a network runs."""
 
 import os
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .models import ResNet
 from .options import Options
-
-_AUTOCAST = {"half": torch.float16, "bf16": torch.bfloat16}
 
 
 def pick_device(options: Options) -> torch.device:
@@ -21,21 +18,6 @@ def pick_device(options: Options) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-@dataclass(frozen=True)
-class Placement:
-    device: torch.device
-    precision: str
-    memory_format: torch.memory_format
-
-    def autocast(self) -> torch.autocast:
-        dtype = _AUTOCAST.get(self.precision)
-        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
-
-    def empty_images(self, shape: tuple[int, ...]) -> Tensor:
-        dtype = torch.float64 if self.precision == "double" else torch.float32
-        return torch.empty(shape, dtype=dtype, device=self.device, memory_format=self.memory_format)
-
-
 def set_cudnn_mode(mode: str | None) -> None:
     """Set it for the process. None is "fastest", unless the program wants determinism."""
     cudnn = torch.backends.cudnn
@@ -45,12 +27,12 @@ def set_cudnn_mode(mode: str | None) -> None:
     cudnn.deterministic = mode == "deterministic"
 
 
-def place(model: nn.Module, options: Options) -> Placement:
-    """Move the network to its device."""
+def place(model: nn.Module, options: Options) -> torch.memory_format:
+    """Move the network to its device. Returns the layout that its input should have."""
     device = pick_device(options)
     model.to(device)
     # A user's network may call .view, which channels-last activations would break.
     if device.type != "cuda" or not isinstance(model, ResNet):
-        return Placement(device, options.precision, torch.contiguous_format)
+        return torch.contiguous_format
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Placement(device, options.precision, torch.channels_last)
+    return torch.channels_last

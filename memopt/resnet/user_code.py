@@ -7,11 +7,12 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ..api import restore
 from ..errors import BadInput, MissingPackage, UsageError, first_line
 from .options import Options, is_factory
 
@@ -36,21 +37,32 @@ def call_factory(name: str, options: Options | None = None) -> nn.Module:
 
 
 @contextlib.contextmanager
-def blaming(net_type: str, shape: Sequence[int]) -> Iterator[None]:
+def blaming(net_type: str, model: nn.Module, images: Tensor, optimized: bool) -> Iterator[None]:
     """Report a user's network that fails on a batch as bad input. A built-in one has a bug."""
     try:
         yield
     except (UsageError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        own = _error_without_memopt(model, images) if optimized else error
         # Batch norm's complaint is about the batch and the image size, whoever wrote the network.
-        if not (is_factory(net_type) or "more than 1 value per channel" in str(error)):
+        if own is None or not (is_factory(net_type) or "more than 1 value per channel" in str(own)):
             raise
-        cause = first_line(error).rstrip(".")
+        cause = first_line(own).rstrip(".")
         raise BadInput(
-            f"{net_type} fails on a batch of shape {tuple(shape)}: {type(error).__name__}: "
+            f"{net_type} fails on a batch of shape {tuple(images.shape)}: {type(own).__name__}: "
             f"{cause}. If it needs images of another size, give --image-size."
-        ) from error
+        ) from own
+
+
+@torch.no_grad()  # eager's activations may not fit
+def _error_without_memopt(model: nn.Module, images: Tensor) -> Exception | None:
+    restore(model)
+    try:
+        model(images)
+    except Exception as error:
+        return None if isinstance(error, torch.OutOfMemoryError) else error
+    return None
 
 
 def _arguments(name: str, factory: Callable[..., object], options: Options) -> _Arguments:

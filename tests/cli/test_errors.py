@@ -8,6 +8,7 @@ PLACES = {
     "memopt.resnet.training.run.make_optimizer": "train --depth 8",
     "memopt.cli.classifier.list_images": "classify model.pt .",
     "memopt.report.records.module_rows": "profile torch.nn:Tanh --no-measure",
+    "memopt.report.workspaces.estimate": "profile torch.nn:Tanh --no-measure",
     "memopt.report.profiling.Planning": "profile torch.nn:Tanh --no-measure",
 }
 
@@ -25,6 +26,14 @@ def test_a_bug_keeps_its_traceback(cli, monkeypatch, place, kind):
     monkeypatch.setattr(place, failing(bug := kind("a bug")))
     with pytest.raises(kind) as caught:
         cli(*PLACES[place].split())
+    assert caught.value is bug
+
+
+@pytest.mark.parametrize("place", ["api.optimize", "driver.manager.Manager.call"])
+def test_a_bug_is_not_blamed_on_the_users_network(cli, quick, monkeypatch, place):
+    monkeypatch.setattr(f"memopt.{place}", failing(bug := ValueError("a bug")))
+    with pytest.raises(ValueError) as caught:
+        cli("train", *quick, "--net-type", "resnet.nets:linear", "--optnet")
     assert caught.value is bug
 
 

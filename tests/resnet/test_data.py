@@ -16,10 +16,9 @@ from torchvision.transforms import v2
 
 from memopt import copy_
 from memopt.resnet import Options, setup
-from memopt.resnet.data.batches import Shard
 from memopt.resnet.data.datasets import load_data
 from memopt.resnet.data.decoding import UnreadableImage
-from memopt.resnet.data.feed import Feed
+from memopt.resnet.data.feed import Feed, Shard
 from memopt.resnet.data.images import read_image
 from memopt.resnet.data.listing import list_images
 from memopt.resnet.data.masks import read_class_list

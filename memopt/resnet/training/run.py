@@ -13,14 +13,13 @@ from ...api import status
 from ...compat.tensors import map_tensors
 from ...errors import BadInput
 from ...terminal import notice, printable
-from ..api import optimize, saves_memory
+from ..api import saves_memory
 from ..checkpoint import BEST, Checkpoint, Weights
 from ..data.listing import describe_skipped
 from ..loading import not_finite
 from ..options import Options, is_factory, to_record
 from ..placement import pick_device
 from ..recipes import RECIPES, Schedule
-from ..user_code import blaming
 from . import random_state
 from .metrics import describe
 from .optimizer import make_optimizer
@@ -36,7 +35,7 @@ def run(options: Options, start: Weights | None) -> None:
         random_state.seed_all(options.manual_seed)
         trainer = Trainer(options, start, world)
         if options.test_only:
-            _test(trainer, options)
+            _test(trainer)
             return
         resumed = start if options.resume is not None else None
         training = Training(trainer, options, resumed.checkpoint if resumed else None)
@@ -45,24 +44,8 @@ def run(options: Options, start: Weights | None) -> None:
             training.finish(folder)
 
 
-def _name_passed_over(trainer: Trainer) -> None:
-    if trainer.world.leads:
-        for message in trainer.data.notices:
-            notice(message)
-
-
-def _plan(trainer: Trainer, options: Options) -> None:
-    if saves_memory(options):
-        example = trainer.placement.empty_images(trainer.feed.first_shape()).zero_()
-        trainer.model.train(not options.test_only)
-        blame = blaming(trainer.architecture.net_type, example.shape)
-        with blame, trainer.placement.autocast(), torch.set_grad_enabled(not options.test_only):
-            optimize(trainer.model, options, example)
-
-
-def _test(trainer: Trainer, options: Options) -> None:
-    _name_passed_over(trainer)
-    _plan(trainer, options)
+def _test(trainer: Trainer) -> None:
+    trainer.prepare()
     scores = trainer.test()
     if not math.isfinite(scores["loss"]):
         raise BadInput(f"The validation loss is {scores['loss']}, so the scores mean nothing.")
@@ -76,7 +59,7 @@ class Training:
 
     def __init__(self, trainer: Trainer, options: Options, resumed: Checkpoint | None) -> None:
         self.trainer, self.options, self.resumed = trainer, options, resumed
-        self.world, self.device = trainer.world, trainer.placement.device
+        self.world, self.device = trainer.world, trainer.device
         self.last_epoch = options.n_epochs or RECIPES[options.dataset].epochs
         self.metric = "mean_iou" if trainer.architecture.dense else "top1"
         self.infinite_by_design = not_finite(trainer.model)
@@ -105,10 +88,9 @@ class Training:
             if folder is not None:
                 notice(f"the run is at epoch {self.first_epoch - 1}: raise --n-epochs to go on")
             return
-        _name_passed_over(self.trainer)
         if folder is not None:
             print(printable(self._headline()), flush=True)
-        _plan(self.trainer, self.options)
+        self.trainer.prepare()
         replica = self.world.wrap(self.trainer.model)
         self._start_random_streams()
         for epoch in range(self.first_epoch, self.last_epoch + 1):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,18 +13,20 @@ from torch.utils.data import DataLoader
 from ...devices import copy_
 from ...errors import BadInput
 from ...terminal import notice, progress
+from ..api import optimize, saves_memory
 from ..checkpoint import Weights
 from ..criterion import make_criterion
-from ..data.batches import Batch, Shard
 from ..data.datasets import load_data
-from ..data.feed import Feed
+from ..data.feed import Batch, Feed, Shard
 from ..loading import choose_architecture, load_network
 from ..options import Options
-from ..placement import place, set_cudnn_mode
+from ..placement import pick_device, place, set_cudnn_mode
 from ..recipes import RECIPES, Preprocess
 from ..user_code import blaming
 from .metrics import PixelTally, Tally, describe, peak_memory
 from .world import World
+
+_AUTOCAST = {"half": torch.float16, "bf16": torch.bfloat16}
 
 
 class Trainer:
@@ -57,12 +59,24 @@ class Trainer:
 
         self.model, self.architecture = load_network(options, start)
         set_cudnn_mode(options.cudnn)
-        self.world, self.placement = world, place(self.model, options)
+        self.options, self.world, self.device = options, world, pick_device(options)
+        self.layout = place(self.model, options)
         self.criterion = make_criterion(self.architecture.dense, options.ignore_label)
         shard = Shard(world.rank, world.size, options.batch_size // world.size)
         self.feed = Feed(self.data, options, self.preprocess, shard, self.criterion.ignore_index)
         self._named: set[str] = set()  # every unreadable image so far
         self._skipped: set[str] = set()  # those since `count_skipped`
+
+    def prepare(self) -> None:
+        """Name the files that were passed over, and plan if the options ask for that."""
+        if self.world.leads:
+            for message in self.data.notices:
+                notice(message)
+        if saves_memory(self.options):
+            example = self._empty_images(self.feed.first_shape()).zero_()
+            self.model.train(not self.options.test_only)
+            with torch.set_grad_enabled(self.model.training), self._running(example):
+                optimize(self.model, self.options, example)
 
     def train(
         self,
@@ -72,19 +86,18 @@ class Trainer:
         scaler: torch.amp.GradScaler,
     ) -> dict[str, Any]:
         """`replica` is the model, inside DDP if there are several processes."""
-        device = self.placement.device
-        tally = Tally(self.criterion.ignore_index, device)
+        tally = Tally(self.criterion.ignore_index, self.device)
         images, began = 0, time.perf_counter()
 
         def figures() -> dict[str, Any]:
             return tally.read() | {  # reading waits for the GPU, so the clock is read after it
                 "images_per_second": images / (time.perf_counter() - began),
-                "peak_memory_bytes": peak_memory(device),
+                "peak_memory_bytes": peak_memory(self.device),
             }
 
         replica.train()
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
         for batch in self._each(f"Epoch {epoch}", self.feed.training(epoch), figures):
             scaler.scale(self._loss(replica, batch, tally)).backward()
             scaler.step(optimizer)
@@ -96,7 +109,7 @@ class Trainer:
 
     @torch.no_grad()
     def test(self) -> dict[str, float]:
-        ignore, device = self.criterion.ignore_index, self.placement.device
+        ignore, device = self.criterion.ignore_index, self.device
         if self.architecture.dense:
             tally: Tally = PixelTally(ignore, device, self.architecture.n_classes)
         else:
@@ -132,11 +145,24 @@ class Trainer:
                 yield batch
                 advance(done, lambda: describe(figures(), " "))
 
+    def _empty_images(self, shape: tuple[int, ...]) -> Tensor:
+        dtype = torch.float64 if self.options.precision == "double" else torch.float32
+        return torch.empty(shape, dtype=dtype, device=self.device, memory_format=self.layout)
+
+    @contextmanager
+    def _running(self, images: Tensor) -> Iterator[None]:
+        dtype = _AUTOCAST.get(self.options.precision)
+        with (
+            torch.autocast(self.device.type, dtype, enabled=dtype is not None),
+            blaming(self.architecture.net_type, self.model, images, saves_memory(self.options)),
+        ):
+            yield
+
     def _loss(self, model: nn.Module, batch: Batch, tally: Tally) -> Tensor:
-        images = self.placement.empty_images(batch.pixels.shape)
+        images = self._empty_images(batch.pixels.shape)
         copy_(images, batch.pixels, non_blocking=True, **self.preprocess.affine())
-        targets = batch.targets.to(self.placement.device, non_blocking=True)
-        with blaming(self.architecture.net_type, images.shape), self.placement.autocast():
+        targets = batch.targets.to(self.device, non_blocking=True)
+        with self._running(images):
             scores = model(images)
         self._check(scores, len(images), targets)
         scores = scores.to(images.dtype)  # a sum over pixels overflows half precision
