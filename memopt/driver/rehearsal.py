@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from .. import compat, module_state
+from ..errors import BadInput, first_line
+from . import planned
 from .call import Call, EndOfRehearsal, Faking
 from .examples import Example
 from .fallbacks import is_lazy
@@ -109,11 +112,12 @@ def rehearse(model: nn.Module, manager: Manager, example: Example, mode: str | N
     with untouched(model), in_mode(model, mode):
         try:
             return attempt()
-        except torch.OutOfMemoryError:
-            raise
         except _BAD_INPUT as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(
+            files = {frame.filename for frame in traceback.extract_tb(error.__traceback__)}
+            if isinstance(error, torch.OutOfMemoryError) or planned.__file__ in files:
+                raise  # not the model's fault
+            cause = first_line(error)
+            raise BadInput(
                 f"The model fails on {example.description}: {cause}. Give the shape of a batch "
                 "that it accepts, or for tokens, masks and keywords give example_inputs and "
                 "example_kwargs"

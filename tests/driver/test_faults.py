@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from compare import assert_planned
+from compare import Lambda, assert_planned
 from driver.twins import MLP, ROWS, Tower, assert_same, batch, grads, step
 from torch import nn
 
@@ -186,3 +186,16 @@ def test_a_fault_in_capture_is_named_as_memopts_own(device, monkeypatch, stage):
     assert list(memopt.status(model).eager_calls) == [
         "a fault in memopt: AssertionError: on purpose"
     ]
+
+
+def test_a_fault_in_planning_is_not_blamed_on_the_model(monkeypatch):
+    def broken(*_):
+        raise IndexError("on purpose")
+
+    def with_a_break(mlp, x):
+        torch._dynamo.graph_break()
+        return mlp(x)
+
+    monkeypatch.setattr("memopt.plan.search.frontier", broken)
+    with pytest.raises(IndexError, match="on purpose"):
+        memopt.optimize(Lambda(with_a_break, MLP()), ROWS)
