@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import compat, module_state
-from ..errors import BadInput, first_line
+from ..errors import first_line
 from . import planned
 from .call import Call, EndOfRehearsal, Faking
 from .examples import Example
@@ -117,7 +117,7 @@ def rehearse(model: nn.Module, manager: Manager, example: Example, mode: str | N
             if isinstance(error, torch.OutOfMemoryError) or planned.__file__ in files:
                 raise  # not the model's fault
             cause = first_line(error)
-            raise BadInput(
+            raise ValueError(
                 f"The model fails on {example.description}: {cause}. Give the shape of a batch "
                 "that it accepts, or for tokens, masks and keywords give example_inputs and "
                 "example_kwargs"
