@@ -28,6 +28,7 @@ class Joint:
     gradients: Mapping[int, fx.Node]  # by input
     results: tuple[Source | None, ...]  # what Dynamo expects back
     updates: Mapping[int, int]  # input: the output to copy into it, with autograd watching
+    versioned: tuple[int, ...]  # inputs whose versions eager moves on; a write to `.data` does not
     parameters: frozenset[int]
     buffers: frozenset[int]
     origins: Mapping[fx.Node, Origin]
@@ -68,7 +69,10 @@ class _Tracer(fx.Interpreter):
             raise Unsupported("the graph returns something other than tensors")
         nodes: Any = self.graph.output_node().args[0]
         used = [r for r, node in zip(results, nodes) if r is not None and len(node.users) > 1]
-        written = [x for x, before in zip(inputs, versions) if compat.tensors.version(x) != before]
+        self.versioned = [
+            i for i, x in enumerate(inputs) if compat.tensors.version(x) != versions[i]
+        ]
+        written = [inputs[index] for index in self.versioned]
         self.found = Results(inputs, results, used, written)
         mark_gradients(self.found.outputs)
         # For outputs that it takes for views, AOTAutograd would return their base instead.
@@ -114,6 +118,7 @@ def trace(graph: fx.GraphModule, examples: Sequence[Any], paths: Mapping[int, st
         exported.gradients,
         sources,
         updates,
+        tuple(tracer.versioned),
         frozenset(i for i, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)),
         frozenset(i for i, node in enumerate(placeholders) if "_buffers_" in node.name),
         _origins(exported.module.graph, paths),

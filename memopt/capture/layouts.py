@@ -19,6 +19,7 @@ _MISTRACED = {
     *(functional.batch_norm, functional.group_norm, functional.instance_norm),
     *(torch.batch_norm, torch.group_norm, torch.instance_norm),
     *(functional.interpolate, functional.pad, torch._C._nn.pad, torch.channel_shuffle),
+    *(torch.roll, "roll"),
 }
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 _TRIAL_BATCH, _TRIAL_SIDE = 2, 16
@@ -27,9 +28,11 @@ _TRIAL_BATCH, _TRIAL_SIDE = 2, 16
 def follow_eager_layouts(graph: fx.GraphModule) -> None:
     for module in graph.modules():
         if isinstance(module, fx.GraphModule):
-            nodes = [node for node in module.graph.nodes if node.target in _MISTRACED]
+            calls = (n for n in module.graph.nodes if n.op in ("call_function", "call_method"))
+            nodes = [node for node in calls if node.target in _MISTRACED]
             for node in nodes:
-                node.target = _in_eager_layout(node.target)
+                function = getattr(torch, node.target) if node.op == "call_method" else node.target
+                node.op, node.target = "call_function", _in_eager_layout(function)
             if nodes:
                 module.recompile()
 
@@ -65,4 +68,5 @@ def _trial(
             result = function(*args, **kwargs)
         except RuntimeError:  # say, a padding wider than the small input
             return None
-    return next((each for each in _FORMATS if result.is_contiguous(memory_format=each)), None)
+    fitting = [each for each in _FORMATS if result.is_contiguous(memory_format=each)]
+    return fitting[0] if len(fitting) == 1 else None  # a result of one pixel fits several

@@ -9,6 +9,8 @@ from torch import fx
 
 from .. import compat
 
+_CPU_VECTOR = 16  # floats
+
 
 def simplify_masks(graph: fx.GraphModule) -> None:
     flags: dict[fx.Node, bool | None] = {}
@@ -21,6 +23,8 @@ def simplify_masks(graph: fx.GraphModule) -> None:
             flags[mask] = _as_flag(_constant_value(graph, mask))
         query, key, mask_like = (n.meta["example_value"] for n in (*node.args[:2], mask))  # type: ignore[union-attr]
         whole = (query.shape[-2], key.shape[-2]) == mask_like.shape[-2:]
+        if key.is_cpu and key.shape[-2] < _CPU_VECTOR:
+            continue  # without a mask, the kernel turns NaN in such a short row into 0
         if flags[mask] is False or (flags[mask] and whole):
             node.kwargs = {**node.kwargs, "attn_mask": None, "is_causal": flags[mask]}
     if flags:

@@ -24,6 +24,11 @@ class Exported(NamedTuple):
     updates: dict[int, tuple[fx.Node, fx.Node | None]]  # input: its new value, and that's tangent
 
 
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
+    """Where it drops nothing it returns its input, as in eager. torch 2.11 would trace a copy."""
+    return torch.native_dropout(x, p, train)[0] if train and p != 0 else x
+
+
 def _better_kernels() -> Iterator[tuple[Any, dict[Any, Any]]]:
     """Operators, each with the Python kernels that it should be traced with."""
     aten, keys = torch.ops.aten, torch._C.DispatchKey
@@ -35,6 +40,8 @@ def _better_kernels() -> Iterator[tuple[Any, dict[Any, Any]]]:
             for overload in ("default", "vec"):
                 if op := getattr(getattr(aten, name, None), overload, None):
                     yield op, {k: f for k, f in op.py_kernels.items() if k not in decomposing}
+    op = aten.dropout.default
+    yield op, op.py_kernels | dict.fromkeys(decomposing, _dropout)
     # PyTorch does this for cuDNN's. As it is, it would hide its update of the statistics.
     op = aten.miopen_batch_norm.default
     yield op, op.py_kernels | {keys.Autograd: aten.native_batch_norm.default}

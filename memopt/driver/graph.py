@@ -98,11 +98,11 @@ class Graph:
         """What Dynamo expects back, from the plan's outputs."""
         for index, output in self.joint.updates.items():
             target, value = inputs[index], outputs[output]
-            if (
-                target.is_leaf and target.requires_grad
-            ):  # a weight, written to behind autograd's back
-                target, value = target.detach(), value.detach()
+            if target.is_leaf and target.requires_grad:  # a weight, behind autograd's back
+                target, value = target.data, value.detach()
             target.copy_(value)
+        written = (inputs[index] for index in self.joint.versioned)
+        torch.autograd.graph.increment_version([x for x in written if not x.is_inference()])
         results: list[Any] = []
         made: dict[int, torch.Tensor] = {}
         for source in self.joint.results:

@@ -7,8 +7,10 @@ a higher peak.
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from .frontier import Frontier
 from .plan import StepPlan
@@ -40,7 +42,8 @@ class Candidates:
         self.cuda_graphs = any(each.problem.costs.cuda_graph_bytes for each in frontiers)
         self.fixed = baseline.cublas_bytes + _CUDA_GRAPH_CUBLAS_BYTES * self.cuda_graphs
         self.origins: dict[StepPlan, Candidate] = {}
-        self._gradients = [gradient_bytes(each.problem.program) for each in frontiers]
+        gradients = np.array([gradient_bytes(each.problem.program) for each in frontiers])
+        self._later_gradients = gradients.sum() - gradients.cumsum()
         self._plans: dict[tuple[tuple[int, ...], bool], StepPlan] = {}
         self._joined: list[Candidate] = []
 
@@ -58,36 +61,38 @@ class Candidates:
         """
         points = {frontier: list(frontier.points()) for frontier in self.frontiers}
         best_trade = functools.cache(lambda each, at, own: _trade(points[each], at, own))
-        chosen, lowest = [0] * len(self.frontiers), math.inf
-        while True:
-            taken = [points[frontier][at] for frontier, at in zip(self.frontiers, chosen)]
-            heights = self._levels((point.peak, point.saved) for point in taken)
-            if max(heights) < lowest:
-                lowest, seconds = max(heights), sum(point.seconds for point in taken)
-                yield Candidate(tuple(chosen), lowest + self.baseline.between_bytes, seconds)
-            top = heights.index(max(heights))
-            trades = [best_trade(self.frontiers[n], chosen[n], n == top) for n in range(top + 1)]
-            rate, target = best = max(trades)
-            if not rate:
-                return
-            chosen[trades.index(best)] = target
+        count, lowest = len(self.frontiers), math.inf
+        chosen = [0] * count
+        peaks, saved, seconds, for_peak, for_saved = table = np.zeros((5, count))
 
-    def _levels(self, peaks_and_saved: Iterable[tuple[int, int]]) -> list[int]:
+        def take(call: int, at: int) -> None:
+            point = points[frontier := self.frontiers[call]][at]
+            rates = (best_trade(frontier, at, own)[0] for own in (True, False))
+            chosen[call], table[:, call] = at, (point.peak, point.saved, point.seconds, *rates)
+
+        for call in range(count):
+            take(call, 0)
+        while True:
+            levels = self._levels(peaks, saved)
+            if levels[top := int(levels.argmax())] < lowest:
+                lowest = int(levels[top])
+                yield Candidate(tuple(chosen), lowest + self.baseline.between_bytes, seconds.sum())
+            rates = np.append(for_saved[:top], for_peak[top])
+            if not rates[call := int(rates.argmax())]:
+                return
+            take(call, best_trade(self.frontiers[call], chosen[call], call == top)[1])
+
+    def _levels(self, peaks: np.ndarray, saved: np.ndarray) -> np.ndarray:
         """For each call, the most that the step can hold while it runs."""
-        found, before, after = [], 0, sum(self._gradients)
-        for (peak, saved), gradients in zip(peaks_and_saved, self._gradients):
-            after -= gradients
-            found.append(before + peak + after)
-            before += saved
-        return found
+        return saved.cumsum() - saved + peaks + self._later_gradients
 
     def plan(self, candidate: Candidate, spill: bool) -> StepPlan:
         if (key := (candidate.points, spill)) not in self._plans:
             sites = zip(self.frontiers, candidate.points, self.baseline.eager_peaks)
             plans = tuple(each.plan(at, spill, eager, self.fixed) for each, at, eager in sites)
-            saved = {plan: plan.saved_bytes() for plan in set(plans)}
+            held = {plan: (plan.peak_bytes, plan.saved_bytes()) for plan in set(plans)}
             eager_peak, _, cublas_bytes, between = self.baseline
-            peak = max(self._levels((plan.peak_bytes, saved[plan]) for plan in plans)) + between
+            peak = int(self._levels(*np.array([held[plan] for plan in plans]).T).max()) + between
             self._plans[key] = StepPlan(plans, peak, eager_peak, cublas_bytes)
             self.origins[self._plans[key]] = candidate
         return self._plans[key]

@@ -130,7 +130,7 @@ class Backward:
             self._collect(receiver, gradient)
         if left:
             with plain_execution(self.device):
-                self.comparisons.append(left.watch.compare(left.watch.steady))
+                self.comparisons.append(left.watch.compare_all())
 
     def _pattern(self, tangents: frozenset[int], bypassed: frozenset[int]) -> tuple[Pattern, bool]:
         """Which outputs this pass serves, and whether it is the last to read what is saved."""

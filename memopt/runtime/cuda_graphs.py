@@ -59,6 +59,7 @@ class CudaGraphs:
 
     def _capture(self, given: Sequence[torch.Tensor], memory: torch.Tensor, stream: int) -> Replays:
         work = [functools.partial(stretch, given, memory) for stretch in self.stretches]
+        torch.cuda.current_stream().synchronize()  # replays under way may use cuBLAS's workspace
         try:
             with (
                 collector_paused(),  # a finalizer's work on this stream would be captured too

@@ -51,8 +51,6 @@ class Executable:
             given = inputs[self.positions[view.storage]].detach()
             offset = given.storage_offset() + view.offset
             result[0][index] = given.as_strided(view.shape, view.strides, offset)
-        written = [inputs[index] for index in self.mutated]
-        torch.autograd.graph.increment_version([t for t in written if not t.is_inference()])
         return result
 
     def saved_tensors(self, outside: list[Any], arena: torch.Tensor) -> list[torch.Tensor]:

@@ -50,6 +50,7 @@ class Watch:
         program, self.take, self.tensors = plan.schedule.program, take, tensors
         self.copied = frozenset(plan.snapshots)
         self.versions = {storage: compat.tensors.version(each) for storage, each in tensors.items()}
+        self.homes = {storage: tensor.detach() for storage, tensor in tensors.items()}
         # The host cannot wait inside the user's own CUDA graph. Its warm-up steps are watched.
         captured = program.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self.steady = frozenset(() if captured else tensors) - program.mutated - program.tables
@@ -57,10 +58,26 @@ class Watch:
 
     def check(self, reads: Reads) -> Callable[[], None]:
         """Raise if a version has moved. Returns a function that raises if a value has."""
-        for storage in reads.every - self.copied:
+        for storage in (read := reads.every - self.copied):
             if compat.tensors.version(self.tensors[storage]) != self.versions[storage]:
                 raise _changed(self.take.views[storage], storage in reads.recomputing)
-        return self.compare(reads.recomputing - self.copied)
+        return self.compare(reads.recomputing - self.copied | self._moved(read))
+
+    def _moved(self, storages: frozenset[Storage]) -> frozenset[Storage]:
+        """Those whose `.data` was assigned. Eager may have saved a view of the old memory."""
+        moved = []
+        for storage in storages:
+            now, home = self.tensors[storage], self.homes[storage]
+            if now.device != home.device or not (now.is_set_to(home) or storage.nbytes == 0):
+                forms = {(t.device, t.dtype, t.shape, t.stride()) for t in (now, home)}
+                if len(forms) > 1 or storage not in self.steady:
+                    raise _changed(self.take.views[storage], True)
+                moved.append(storage)
+        return frozenset(moved)
+
+    def compare_all(self) -> Callable[[], None]:
+        """For a backward that runs the whole forward again."""
+        return self.compare(self.steady | self._moved(self.steady))
 
     def compare(self, storages: frozenset[Storage]) -> Callable[[], None]:
         views, before = self.take.views, self.before  # and not the tensors, which may now be freed
@@ -82,6 +99,7 @@ def _changed(view: View, recomputing: bool) -> RuntimeError:
     if recomputing:
         message += (
             " memopt recomputes part of forward from it. Change it, or step its optimizer, only "
-            "after backward; or run forward again after the change."
+            "after backward; or run forward again after the change. What the model itself updates, "
+            "such as a codebook, belongs in a buffer."
         )
     return RuntimeError(message)

@@ -1,5 +1,7 @@
 """A tensor changes between forward and backward, in a way that leaves no version behind."""
 
+import contextlib
+
 import pytest
 import torch
 from driver.twins import assert_same, batch, grads, loss_of
@@ -117,3 +119,51 @@ def test_a_large_frozen_table_is_not_recomputed_from(pair, device):
         loss.backward()
 
     pair(nn.Sequential(table, *deep()), dtype=torch.float32).check(scenario)
+
+
+ASSIGNMENTS = {
+    "other values": lambda data: data * 2,
+    "another layout": lambda data: data.T.contiguous().T,
+    "another shape": lambda data: data[:1],
+}
+
+
+@pytest.mark.parametrize("assignment", ASSIGNMENTS)
+def test_data_is_assigned_to_a_weight_of_which_eager_saved_a_view(optimize, device, assignment):
+    model = optimize(nn.Linear(160, 160).to(device))
+    loss = loss_of(model(batch(model, ROWS).requires_grad_()))
+    model.weight.data = ASSIGNMENTS[assignment](model.weight.data)
+    assert_refused(model, loss)
+
+
+def test_weights_may_move_if_their_values_stay(pair):
+    def scenario(model):
+        loss = loss_of(model(batch(model, ROWS)))
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+        loss.backward()
+
+    pair(deep()).check(scenario)
+
+
+@pytest.mark.parametrize("through_data", [True, False])
+def test_a_weight_clipped_in_forward_gets_a_new_version_only_as_in_eager(pair, through_data):
+    class Clipped(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                (self.weight.data if through_data else self.weight).clamp_(-1, 1)
+            return super().forward(x)
+
+    def scenario(model):
+        penalty = model.weight.square().sum()
+        loss = penalty + loss_of(model(batch(model, ROWS)))
+        with (
+            contextlib.nullcontext()
+            if through_data
+            else pytest.raises(RuntimeError, match="inplace")
+        ):
+            loss.backward()
+        if not through_data:
+            model.zero_grad()
+
+    pair(Clipped(160, 160)).check(scenario)

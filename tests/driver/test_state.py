@@ -186,6 +186,7 @@ BEFORE_DROPOUT = {
     "instance norm": lambda: nn.InstanceNorm2d(4, affine=True),
     "batch norm of sequences": lambda: nn.Sequential(nn.Flatten(2), nn.BatchNorm1d(4)),
     "reflection": lambda: nn.ReflectionPad2d(1),
+    "roll": lambda: Lambda(lambda x: x.roll(1, 2)),
     "shuffle": lambda: nn.ChannelShuffle(2),
 }
 DROPOUTS = {
@@ -270,3 +271,12 @@ def test_a_custom_operator_runs_once_even_if_nothing_reads_it(pair):
     counted.register_fake(torch.empty_like)
     pair(Lambda(forward, MLP())).step(ROWS)
     assert len(calls) == 4
+
+
+@pytest.mark.parametrize(("p", "training"), [(0.0, True), (0.5, False)])
+def test_a_dropout_that_drops_nothing_returns_its_input(pair, p, training):
+    def forward(mlp, x):
+        h = mlp(x)
+        return nn.functional.dropout(h, p, training).relu_() + h
+
+    pair(Lambda(forward, MLP())).step(ROWS)

@@ -21,7 +21,9 @@ class Block(nn.Sequential):
         super().__init__(*(m for _ in range(depth) for m in (nn.Linear(width, width), nn.GELU())))
 
     def forward(self, x):
-        return super().forward(x)
+        for linear, activation in zip(list(self)[::2], list(self)[1::2]):
+            x = x + 0.1 * activation(linear(x))
+        return x
 
 
 class Broken(nn.Module):
@@ -105,18 +107,18 @@ def test_cuda_graphs_are_for_steps_that_the_host_would_hold_up(
     eager, shape = make()
     if device.type == "cpu":  # the interpreter would take minutes to find the graphs
         monkeypatch.setattr("memopt.kernels.launch.run", lambda *_: None)
+    x, options = (
+        torch.empty(shape, device=device, requires_grad=True),
+        {"kernels": "triton"} | options,
+    )
     with priced_as("H100"):
-        ours = memopt.optimize(
-            copy.deepcopy(eager.to(device)), shape, **{"kernels": "triton"} | options
-        )
+        ours = memopt.optimize(copy.deepcopy(eager.to(device)), example_inputs=x, **options)
     assert any(plan.stretches for plan in planned(ours).plan.plans) == expected
     if device.type == "cuda" and expected:
         for _ in range(4):
             x = torch.randn(shape, device=device)
-            results = [
-                (model(x).square().sum().backward(), [p.grad for p in model.parameters()])
-                for model in (ours, eager)
-            ]
-        torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
+            got, expected = observe(ours, [x]), observe(eager, [x])
+            for name, value in expected.items():
+                assert (got[name] - value).norm() <= 1e-3 * value.norm(), name
         assert any(captures(ours))
         assert_planned(ours)
