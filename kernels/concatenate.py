@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..ir.symbolic import factor
 from .launch import Launch, define
 from .tiling import ceil_div
 
@@ -35,7 +36,7 @@ class Concatenate:
             place.copy_(part[:, : place.shape[1]])
 
     def launch(self) -> Launch:
-        cols = math.gcd(*self.widths, 64)
+        cols = math.gcd(*(factor(width, 64) for width in self.widths))
         blocks = sum(self.widths) // cols
         starts = [start // cols for start in itertools.accumulate(self.widths[:-1], initial=0)]
         scalars = (self.rows, blocks, *starts, *(s // ALIGNMENT for s in self.row_strides))

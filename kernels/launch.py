@@ -19,6 +19,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..ir.symbolic import hint
 from .support import interpreting, loading
 
 _HEADER = "import triton.language as tl\nfrom triton.language.extra import libdevice\n\n"
@@ -97,7 +98,7 @@ def run(launch: Launch, *tensors: torch.Tensor) -> None:
 
 
 def _scalar_type(value: int | float) -> str:
-    return "fp32" if isinstance(value, float) else "i32" if abs(value) < 2**31 else "i64"
+    return "fp32" if isinstance(hint(value), float) else "i32" if abs(value) < 2**31 else "i64"
 
 
 def _variant(launch: Launch, aligned: tuple[bool, ...]) -> tuple[Any, ...]:
@@ -163,7 +164,15 @@ def preload(launches: Iterable[Launch], device: int) -> None:
 
 def bind(launch: Launch, device: int) -> Callable[..., None]:
     """Return `call(stream, *pointers)`. `device` must be current when it is called."""
-    programs, tail = launch.programs, launch.scalars + launch.constants
+    return functools.partial(bind_open(launch, device), sizes(launch))
+
+
+def sizes(launch: Launch) -> tuple[int, tuple[Any, ...]]:
+    return launch.programs, launch.scalars + launch.constants
+
+
+def bind_open(launch: Launch, device: int) -> Callable[..., None]:
+    """Return `call(sizes, stream, *pointers)`, for a launch whose `sizes` are symbolic."""
 
     def handles(aligned: tuple[bool, ...]) -> tuple[Any, Any, Any]:
         variant = _variant(launch, aligned)
@@ -175,7 +184,8 @@ def bind(launch: Launch, device: int) -> Callable[..., None]:
     usual = handles((True,) * len(launch.dtypes))
     unusual = functools.cache(handles)
 
-    def call(stream: int, *pointers: int) -> None:
+    def call(sizes: tuple[int, Any], stream: int, *pointers: int) -> None:
+        programs, tail = sizes
         if functools.reduce(operator.or_, pointers) & 15:
             start, function, metadata = unusual(tuple(p % 16 == 0 for p in pointers))
         else:

@@ -7,11 +7,11 @@ maximum and the rest, kept apart because beside a maximum of -1e9 the rest would
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
 
+from ..ir.symbolic import factor
 from .language import tl
 from .launch import Launch
 from .tiling import ceil_div, power_of_two
@@ -39,7 +39,7 @@ class LogSumExp:
             torch.log((part - top[:, None]).exp_().sum(1), out=rest)
 
     def launch(self) -> Launch:
-        unit = math.gcd(self.row_stride, 8)
+        unit = factor(self.row_stride, 8)
         scalars = (self.cols, self.row_stride // unit)
         constants = (unit, min(4096, power_of_two(self.cols)))
         dtypes = (self.dtype, torch.float32, torch.float32)

@@ -9,6 +9,7 @@ import math
 
 import torch
 
+from ..ir.symbolic import factor, hint, is_symbolic
 from . import tiling
 from .launch import Launch, define
 from .loop import Loop, Value
@@ -72,12 +73,13 @@ class _Writer:
             min(transposed, default=0),
         )
         self.splits = loop.splits or ceil_div(self.rows, self.tile.rows)
-        self.span = ceil_div(ceil_div(self.rows, self.splits), self.tile.rows) * self.tile.rows
+        trips = ceil_div(ceil_div(self.rows, loop.splits), self.tile.rows) if loop.splits else 1
+        self.span = trips * self.tile.rows
         self.col_blocks = ceil_div(self.cols, self.tile.cols)
         self.programs = math.prod(loop.batch) * self.splits * self.col_blocks
 
         reach = [sum(n * abs(s) for n, s in zip(loop.shape, op.strides)) for op in loop.operands]
-        self.wide = max(*reach, math.prod(loop.shape), self.splits * self.span) >= 2**30
+        self.wide = tiling.is_wide(*reach, math.prod(loop.shape), self.splits * self.span)
 
         self.varies: list[bool] = []  # with the row
         for value in loop.values:
@@ -89,9 +91,9 @@ class _Writer:
         return f"s{len(self.scalars) - 1}"
 
     def multiple(self, number: int) -> str:
-        factor = math.gcd(number, 8)
-        name = self.scalar(number // factor)
-        return f"({name}.to(tl.int64) * {factor})" if self.wide else f"({name} * {factor})"
+        unit = factor(number, 8)
+        name = self.scalar(number // unit)
+        return f"({name}.to(tl.int64) * {unit})" if self.wide else f"({name} * {unit})"
 
     def extent(self, operand: int) -> tuple[bool, bool]:
         """Whether an operand changes along the rows, and along the columns."""
@@ -107,7 +109,7 @@ class _Writer:
         lines = [f"{group}0 = {group}"]
         for dim in range(len(sizes) - 1, 0, -1):
             # Columns keep their alignment; small sizes are cheap to divide by when known.
-            small = sizes[dim] <= 4
+            small = not is_symbolic(sizes[dim]) and sizes[dim] <= 4
             size = str(sizes[dim]) if small else self.multiple(sizes[dim])
             lines += [f"{group}{dim} = {group}0 % {size}", f"{group}0 = {group}0 // {size}"]
         return lines
@@ -140,7 +142,7 @@ class _Writer:
             loaded += f", {mask})" if mask else ")"
             return loaded + (".to(tl.float32)" if dtype.is_floating_point else "")
         if value.op in ("literal", "scalar"):
-            kind = "tl.float32" if isinstance(value.detail, float) else "tl.int64"
+            kind = "tl.float32" if isinstance(hint(value.detail), float) else "tl.int64"
             if repr(value.detail) == "-0.0":  # Triton makes every zero a positive one
                 return "tl.full([1, 1], 0x80000000, tl.uint32).to(tl.float32, bitcast=True)"
             written = value.op == "literal" and math.isfinite(value.detail)

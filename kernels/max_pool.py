@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ..ir.symbolic import factor
 from .launch import Launch, define
-from .tiling import ceil_div, tile_width
+from .tiling import ceil_div, is_wide, tile_width
 
 MAX_WINDOW = 64  # windows and steps are unrolled
 # On an H100 one warp is the fastest: it needs no barrier to look for NaN.
@@ -61,12 +62,12 @@ class Pooling:
         rows, points = _TILE // cols, batch * math.prod(grid)
         outer = [s[dim] for s in (self.strides, self.pooled_strides) for dim in (0, 2, 3)]
         # Passed divided by this and multiplied back, so that the compiler uses wide loads.
-        unit = math.gcd(channels, *outer, 8) if last else 1
+        unit = math.gcd(*(factor(each, 8) for each in (channels, *outer))) if last else 1
         aligned = dict(zip(_ALIGNED, (channels, *outer)))
         plain = (points, *grid, *sides, *self.pooled_shape[2:])
         scalars = dict(zip(_PLAIN, (*plain, self.strides[1], self.pooled_strides[1])))
         scalars |= {f"{name}_units": value // unit for name, value in aligned.items()}
-        wide = max(n * stride for n, stride in zip(self.shape, self.strides)) >= 2**30
+        wide = is_wide(*(n * stride for n, stride in zip(self.shape, self.strides)))
         widen = ".to(tl.int64)" * wide
         lines = [
             *(f"{name} = {name}_units{widen} * {unit}" for name in aligned),

@@ -139,4 +139,4 @@ def compile_backend(
     graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="memopt", options={"budget": 0.25})`; a budget per graph."""
-    return CompiledGraph(graph, Options(**(options or {}))).run
+    return CompiledGraph(graph, examples, Options(**(options or {}))).run

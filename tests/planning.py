@@ -22,7 +22,7 @@ def planned(model):
 
 
 def candidates_of(model):
-    step, machine, _ = planned(model)
+    step, machine, *_ = planned(model)
     return candidates(step, machine, {})
 
 
@@ -44,7 +44,11 @@ def cuda_graphs_for_small_models():
         yield
 
 
+def runners(model):
+    variants = installed(model).manager.variants.values()
+    return [runner for each in variants for runner in each.runners()]
+
+
 def captures(model):
-    runners = installed(model).manager.runners.values()
-    codes = [each.code for runner in runners for each in runner.executables.values()]
+    codes = [each.code for runner in runners(model) for each in runner.executables.values()]
     return [replays for code in codes for replays in code.cuda_graphs.captured.values()]

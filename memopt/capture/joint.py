@@ -9,13 +9,16 @@ import torch
 from torch import fx
 
 from .. import compat
+from ..compat.symbolic import NUMBERS, example
 from ..errors import Unsupported
 from ..ir import Origin
 from .layouts import follow_eager_layouts
 from .marks import mark_gradients
 from .masks import simplify_masks
-from .results import Results, Source, run_eagerly
+from .results import Results, run_eagerly
+from .sizes import OpenSizes, inline_numbers
 
+_RESULTS = (torch.Tensor, type(None), int, float, *NUMBERS)
 _AS_STRIDED = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
 
 
@@ -26,7 +29,7 @@ class Joint:
     outputs: tuple[fx.Node, ...]
     tangents: Mapping[int, fx.Node]  # by output
     gradients: Mapping[int, fx.Node]  # by input
-    results: tuple[Source | None, ...]  # what Dynamo expects back
+    results: tuple[Any, ...]  # what Dynamo expects back: Sources, and numbers or None as they are
     updates: Mapping[int, int]  # input: the output to copy into it, with autograd watching
     versioned: tuple[int, ...]  # inputs whose versions eager moves on; a write to `.data` does not
     parameters: frozenset[int]
@@ -42,15 +45,16 @@ class Joint:
         for node in self.module.graph.nodes:
             if isinstance(value := node.meta.get("val"), torch.Tensor):
                 weight = 1 if value.device.type == "cpu" else 1 << 40
-                sizes[value.device] = sizes.get(value.device, 0) + value.numel() * weight
+                sizes[value.device] = sizes.get(value.device, 0) + example(value.numel()) * weight
         return max(sizes, key=lambda device: sizes[device], default=torch.device("cpu"))
 
 
 class _Tracer(fx.Interpreter):
     """Runs Dynamo's graph, and returns each distinct new tensor among its results just once."""
 
-    def __init__(self, graph: fx.GraphModule) -> None:
+    def __init__(self, graph: fx.GraphModule, sizes: OpenSizes) -> None:
         super().__init__(graph)
+        self.sizes = sizes
         self.extra_traceback = False
         self.unused: list[torch.Tensor] = []
 
@@ -61,12 +65,15 @@ class _Tracer(fx.Interpreter):
             self.unused += [v for v in compat.tensors.leaves(value) if isinstance(v, torch.Tensor)]
         return value
 
-    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def __call__(self, *given: Any) -> tuple[torch.Tensor, ...]:
+        """It takes the tensors, and then the numbers."""
+        inputs = given[: len(self.sizes.tensor_names)]
         self.unused, versions = [], [compat.tensors.version(tensor) for tensor in inputs]
         with fx.traceback.preserve_node_meta():
-            results = self.run(*inputs)
-        if any(r is not None and not isinstance(r, torch.Tensor) for r in results):
-            raise Unsupported("the graph returns something other than tensors")
+            self.results = self.run(*self.sizes.joined(inputs, given[len(inputs) :]))
+        if not all(isinstance(r, _RESULTS) for r in self.results):
+            raise Unsupported("the graph returns something other than tensors and numbers")
+        results = [r if isinstance(r, torch.Tensor) else None for r in self.results]
         nodes: Any = self.graph.output_node().args[0]
         used = [r for r, node in zip(results, nodes) if r is not None and len(node.users) > 1]
         self.versioned = [
@@ -85,20 +92,25 @@ class _Tracer(fx.Interpreter):
         return (*outputs, *(value.detach() for value in self.unused))
 
 
-def trace(graph: fx.GraphModule, examples: Sequence[Any], paths: Mapping[int, str]) -> Joint:
+def trace(
+    graph: fx.GraphModule, given: Sequence[Any], sizes: OpenSizes, paths: Mapping[int, str]
+) -> Joint:
     """`paths` names the model's modules by id."""
-    for example in examples:
-        if type(example) not in (torch.Tensor, torch.nn.Parameter):
-            raise Unsupported(f"an input is a {type(example).__name__}, not a plain tensor")
-        if example.layout != torch.strided or example.is_quantized or example.is_nested:
+    examples, values = sizes.split(given)
+    for x in examples:
+        if type(x) not in (torch.Tensor, torch.nn.Parameter):
+            raise Unsupported(f"an input is a {type(x).__name__}, not a plain tensor")
+        if x.layout != torch.strided or x.is_quantized or x.is_nested:
             raise Unsupported("an input is sparse, quantized or nested")
-        if example.is_conj() or example.is_neg() or example.is_meta:
+        if x.is_conj() or x.is_neg() or x.is_meta:
             raise Unsupported("an input is on the meta device, or lazily conjugated")
 
     simplify_masks(graph)
     follow_eager_layouts(graph)
-    tracer = _Tracer(graph)
-    exported = compat.aot.export_joint(tracer, examples)
+    tracer = _Tracer(graph, sizes)
+    exported = compat.aot.export_joint(tracer, [*examples, *sizes.numbers(values)], bool(values))
+    exported = exported._replace(inputs=exported.inputs[: len(examples)])
+    inline_numbers(exported.module.graph)
     _tag_random_backward(exported.module.graph)
     sources, count = tuple(tracer.found.sources), len(tracer.found.outputs)
     outputs = [exported.outputs[index] for index in range(count)]
@@ -109,21 +121,20 @@ def trace(graph: fx.GraphModule, examples: Sequence[Any], paths: Mapping[int, st
         if tangent is not None:
             tangents[len(outputs)] = tangent
         outputs.append(value)
-    placeholders = [node for node in graph.graph.nodes if node.op == "placeholder"]
     return Joint(
         exported.module,
         exported.inputs,
         tuple(outputs),
         tangents,
         exported.gradients,
-        sources,
+        tuple(source or result for source, result in zip(sources, tracer.results)),
         updates,
         tuple(tracer.versioned),
         frozenset(i for i, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)),
-        frozenset(i for i, node in enumerate(placeholders) if "_buffers_" in node.name),
+        frozenset(i for i, name in enumerate(sizes.tensor_names) if "_buffers_" in name),
         _origins(exported.module.graph, paths),
         _fixed_offsets(exported, sources) if _names_an_offset(graph) else {},
-        functools.partial(run_eagerly, graph, tracer.found.picks),
+        functools.partial(run_eagerly, graph, sizes, tracer.found.picks),
     )
 
 
@@ -146,7 +157,7 @@ def _fixed_offsets(exported: compat.aot.Exported, results: Sequence[Any]) -> dic
     viewed = {each.position for each in results if each and each.is_input and each.view}
     values = (node.meta["val"] for node in exported.inputs)
     return {
-        index: value.storage_offset()
+        index: int(value.storage_offset())
         for index, value in enumerate(values)
         if index in viewed or value.untyped_storage() in reached
     }

@@ -12,6 +12,7 @@ from torch import fx
 from torch.nn import functional
 
 from .. import compat
+from ..compat.symbolic import example
 from ..ir import strides as layouts
 
 # Found by running PyTorch's operator samples on real and on fake tensors, in several layouts.
@@ -55,15 +56,17 @@ def _trial(
     """The format of the real function's result, for a small input that is laid out like `x`."""
 
     def real(tensor: torch.Tensor) -> torch.Tensor:
-        shape = list(tensor.shape)
+        shape = list(map(example, tensor.shape))
         if tensor is x:
             shape[:1] = [min(shape[0], _TRIAL_BATCH)]
             shape[2:] = [min(side, _TRIAL_SIDE) for side in shape[2:]]
-        strides = layouts.dense(shape, layouts.order_of(tensor.stride()))
+        strides = layouts.dense(shape, layouts.order_of(list(map(example, tensor.stride()))))
         return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
 
     with compat.fake.outside_tracing(), torch.no_grad():
-        args, kwargs = compat.tensors.map_tensors(real, (args, kwargs))
+        args, kwargs = fx.node.map_aggregate(
+            compat.tensors.map_tensors(real, (args, kwargs)), example
+        )
         try:
             result = function(*args, **kwargs)
         except RuntimeError:  # say, a padding wider than the small input

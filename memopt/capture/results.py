@@ -9,6 +9,7 @@ import torch
 from .. import compat
 from ..errors import Unsupported
 from ..ir import strides as layouts
+from .sizes import OpenSizes
 
 
 class Source(NamedTuple):
@@ -16,7 +17,7 @@ class Source(NamedTuple):
 
     is_input: bool
     position: int
-    view: tuple[tuple[int, ...], tuple[int, ...], int] | None = None  # shape, strides, offset
+    view: tuple[tuple[int, ...], tuple[int, ...], Any] | None = None  # shape, strides, offset
     detached: bool = False
 
 
@@ -28,9 +29,9 @@ class Pick(NamedTuple):
 
 
 def run_eagerly(
-    graph: Callable[..., Any], picks: Sequence[Pick], *inputs: torch.Tensor
+    graph: Callable[..., Any], sizes: OpenSizes, picks: Sequence[Pick], *given: Any
 ) -> list[torch.Tensor]:
-    results = graph(*inputs)
+    results = graph(*sizes.joined(*given))
     return [compat.tensors.view_base(results[at]) if base else results[at] for at, base in picks]
 
 
@@ -71,7 +72,7 @@ class Results:
             self.picks.append(Pick(position, base is not result))
         if base is result:
             return self._known[id(base)]
-        offset = int(result.storage_offset() - base.storage_offset())
+        offset = result.storage_offset() - base.storage_offset()
         geometry = (tuple(result.shape), result.stride(), offset)
         return self._known[id(base)]._replace(view=geometry, detached=not result.requires_grad)
 

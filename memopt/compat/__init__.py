@@ -1,6 +1,18 @@
 """Every private PyTorch API that memopt uses, by subject. Tested on torch 2.11 and 2.14."""
 
-from . import aot, autograd, callers, cuda, dynamo, fake, operators, profiler, tensors
+from . import (
+    aot,
+    autograd,
+    callers,
+    cuda,
+    dynamo,
+    fake,
+    operators,
+    profiler,
+    symbolic,
+    tensors,
+    variants,
+)
 
 __all__ = [
     "aot",
@@ -11,5 +23,7 @@ __all__ = [
     "fake",
     "operators",
     "profiler",
+    "symbolic",
     "tensors",
+    "variants",
 ]

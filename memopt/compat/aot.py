@@ -29,7 +29,22 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
     return torch.native_dropout(x, p, train)[0] if train and p != 0 else x
 
 
-def _better_kernels() -> Iterator[tuple[Any, dict[Any, Any]]]:
+def _by_size(upsample: Any) -> Callable[..., torch.Tensor]:
+    def kernel(x: torch.Tensor, size: Any, *rest: Any) -> torch.Tensor:
+        from torch._decomp.decompositions import upsample_compute_output_size
+
+        *corners, scales = rest
+        size = upsample_compute_output_size(x.shape, size, scales)
+        return upsample(x, size, *corners, *(scales or ()))
+
+    return kernel
+
+
+def _like_the_input(gradient: torch.Tensor, _: Any, size: Any, *rest: Any) -> torch.Tensor:
+    return gradient.new_empty(size)
+
+
+def _better_kernels(symbolic: bool) -> Iterator[tuple[Any, dict[Any, Any]]]:
     """Operators, each with the Python kernels that it should be traced with."""
     aten, keys = torch.ops.aten, torch._C.DispatchKey
     # Tracing would decompose upsampling into gathers, with several times the memory and time.
@@ -39,7 +54,14 @@ def _better_kernels() -> Iterator[tuple[Any, dict[Any, Any]]]:
         for name in (f"upsample_{mode}", f"_upsample_{mode.replace('nearest', 'nearest_exact')}"):
             for overload in ("default", "vec"):
                 if op := getattr(getattr(aten, name, None), overload, None):
-                    yield op, {k: f for k, f in op.py_kernels.items() if k not in decomposing}
+                    kernels = {k: f for k, f in op.py_kernels.items() if k not in decomposing}
+                    if overload == "vec":  # ATen's own takes no symbolic sizes
+                        kernels |= dict.fromkeys(decomposing, _by_size(op.overloadpacket.default))
+                    yield op, kernels
+    for name in dir(torch._C._nn) if symbolic else ():  # many have no symbolic shape function
+        backward = "upsample_" in name and getattr(aten, f"{name}_backward", None)
+        if backward and keys.Meta not in backward.default.py_kernels:
+            yield backward.default, backward.default.py_kernels | {keys.Meta: _like_the_input}
     op = aten.dropout.default
     yield op, op.py_kernels | dict.fromkeys(decomposing, _dropout)
     # PyTorch does this for cuDNN's. As it is, it would hide its update of the statistics.
@@ -67,7 +89,7 @@ def _custom_functions_released() -> Iterator[None]:
                     cell.cell_contents = None
 
 
-def export_joint(function: Callable[..., Any], examples: Sequence[Any]) -> Exported:
+def export_joint(function: Callable[..., Any], examples: Sequence[Any], symbolic: bool) -> Exported:
     from torch._dynamo.convert_frame import compile_lock
     from torch._functorch import config
     from torch._functorch._aot_autograd import descriptors as kinds
@@ -84,7 +106,7 @@ def export_joint(function: Callable[..., Any], examples: Sequence[Any]) -> Expor
         _custom_functions_released(),
         contextlib.ExitStack() as stack,
     ):
-        for op, kernels in _better_kernels():
+        for op, kernels in _better_kernels(symbolic):
             stack.callback(op._dispatch_cache.clear)
             stack.enter_context(replaced(op, "py_kernels", kernels))
             op._dispatch_cache.clear()

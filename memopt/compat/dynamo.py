@@ -6,15 +6,16 @@ import os
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import fx
 
-from ..errors import first_line
+from ..errors import Unsupported, first_line
 from .callers import LIBRARIES, fx_is_tracing
 from .dynamo_settings import our_settings, tracing
+from .variants import History
 
 
 def disable(function: Callable[..., Any]) -> Any:
@@ -65,8 +66,11 @@ class Judge(Protocol):
 
     def before(self, code: types.CodeType) -> Verdict: ...
 
-    def traced(self, code: types.CodeType) -> bool:
-        """Whether to keep the variant."""
+    def attempts(self, code: types.CodeType) -> Iterator[tuple[History, bool]]:
+        """The frame's history and whether to leave sizes open, until a variant is kept."""
+
+    def traced(self, code: types.CodeType, matches: Callable[[Any], bool]) -> bool:
+        """Whether to keep the variant, which has these guards."""
 
     def failed(self, code: types.CodeType, obstacle: Obstacle, for_good: bool) -> None: ...
 
@@ -149,25 +153,32 @@ class _FrameHook:
             names = ("f_globals", "f_locals", "f_builtins", "closure", "f_lineno")
             fields = {name: getattr(frame, name) for name in names}
             frame = types.SimpleNamespace(f_code=_unrolled(len(frame.f_locals["self"])), **fields)
-        try:
-            with our_settings():
-                if container:
-                    result = self.convert(frame, None, stock.hooks, {})
-                else:
-                    result = stock(frame, None, {})
-        except exc.BackendCompilerFailed as error:
-            raise error.inner_exception from None
-        except exc.TorchDynamoException as error:
-            # If it is not a limit of Dynamo's, the model fails on this input, and eager says how.
-            obstacle = _obstacle(str(error), getattr(error, "real_stack", None))
-            judge.failed(code, obstacle, isinstance(error, exc.Unsupported | exc.UserError))
-            return None
-        if result.guarded_code is None:  # it has nothing to do with tensors
-            judge.failed(code, Obstacle(""), True)
-            return result if code is not self.entry and not container else None
-        # A variant counts towards a frame's limit only if the frame has all these among its locals.
-        result.guarded_code.guard_manager.id_matched_objs["<memopt>"] = weakref.ref(_FrameHook)
-        return result if judge.traced(code) else None
+        result = None
+        for history, leave_open in judge.attempts(code):
+            obstacle, for_good, result = Obstacle(""), True, None
+            try:
+                with our_settings(history, leave_open):
+                    if container:
+                        result = self.convert(frame, None, stock.hooks, {})
+                    else:
+                        result = stock(frame, None, {})
+            except exc.TorchDynamoException as error:
+                if isinstance(error, exc.BackendCompilerFailed) and not (
+                    leave_open and isinstance(error.inner_exception, Unsupported)
+                ):
+                    raise error.inner_exception from None
+                # If it is no limit of Dynamo's, the model fails on this input, and eager says how.
+                obstacle = _obstacle(str(error), getattr(error, "real_stack", None))
+                for_good = isinstance(error, exc.Unsupported | exc.UserError)
+                continue
+            if (guarded := result.guarded_code) is not None:  # else it has no use for tensors
+                # A variant counts towards a limit only if the frame has all these among its locals.
+                guarded.guard_manager.id_matched_objs["<memopt>"] = weakref.ref(_FrameHook)
+                if judge.traced(code, guarded.guard_manager.check):
+                    return result
+                result = None
+        judge.failed(code, obstacle, for_good)
+        return result if code is not self.entry and not container else None
 
 
 def _as_it_is(verdict: Verdict) -> Any:
@@ -191,7 +202,7 @@ capturing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def compile_scoped(
     function: Callable[..., Any], backend: Callable[..., Any], judge: Callable[[], Judge]
 ) -> Callable[..., Any]:
-    """`torch.compile` with static shapes, that leaves no trace on anything else."""
+    """`torch.compile` that leaves no trace on anything else."""
     import torch._dynamo
 
     validates = torch.distributions.Distribution._validate_args

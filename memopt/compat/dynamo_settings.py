@@ -1,6 +1,5 @@
 """How Dynamo is set up while it traces for memopt, and only then."""
 
-import collections
 import contextlib
 import logging
 import threading
@@ -9,6 +8,7 @@ from typing import Any
 
 from .fake import quiet
 from .patching import replaced
+from .variants import History, sizes_from
 
 tracing = threading.local()
 
@@ -56,14 +56,13 @@ def _transposes_returned() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def our_settings() -> Iterator[None]:
-    from torch._dynamo import config, convert_frame, pgo
+def our_settings(history: History, leave_open: bool) -> Iterator[None]:
+    from torch._dynamo import config, convert_frame
 
     with (
         convert_frame.compile_lock,
         config.patch(
             assume_static_by_default=True,
-            automatic_dynamic_shapes=False,
             specialize_float=True,
             recompile_limit=1 << 16,
             accumulated_recompile_limit=1 << 16,
@@ -75,12 +74,11 @@ def our_settings() -> Iterator[None]:
         ),
         _tensor_hooks_break_graphs(),
         _transposes_returned(),
+        sizes_from(history, leave_open),
     ):
-        # The shapes that we see must not turn another compiler's graphs dynamic.
-        shapes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
         tracing.active = True
         try:
             with quiet():  # eager reports a bad input
                 yield
         finally:
-            pgo._CODE_STATE, tracing.active = shapes_seen, False
+            tracing.active = False

@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 
 from .. import compat, host_memory
 from ..compat.dynamo import Judge, Obstacle
+from ..compat.variants import History
 from .graph import Graph
 from .planned import Site
 from .runner import Runner
@@ -28,9 +30,20 @@ class EndOfRehearsal(BaseException):
 
 
 @dataclass
+class Attempt:
+    """To trace a frame."""
+
+    history: History
+    may_leave_open: bool  # sizes that have changed
+    is_second: bool  # it could not be traced with those open
+    left_open: bool = False
+
+
+@dataclass
 class Call:
-    run: Callable[[Graph, Sequence[torch.Tensor], "Call"], Any]  # runs each graph
+    run: Callable[[Graph, Sequence[Any], "Call"], Any]  # runs each graph
     judge: Judge  # says which frames are traced
+    number: int  # among the model's calls
     module: nn.Module | None = None
     arguments: Any = None
     rehearsal: bool = False  # made by `optimize`: nothing is counted, saved or left changed
@@ -41,7 +54,8 @@ class Call:
     eager: dict[str, Line] = field(default_factory=dict)  # by reason
     whole: bool = False  # one graph does all of it
 
-    traced: Counter[Hashable] = field(default_factory=Counter)  # new variants, by frame
+    traced: dict[CodeType, int] = field(default_factory=dict)  # frames, with their variants before
+    attempt: Attempt | None = None  # the latest
     obstacles: list[Obstacle] = field(default_factory=list)  # why some code ran between graphs
     breaks: list[Obstacle] = field(default_factory=list)
     own_nodes: list[range] = field(default_factory=list)  # autograd's numbers for planned graphs'
@@ -52,8 +66,11 @@ class Call:
     undo: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
     weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # each with its old value
 
+    def next_site(self, runner: Runner) -> Site:
+        return Site(runner, self.turns[runner], runner.pattern)
+
     def reaches(self, runner: Runner) -> Site:
-        self.sites.append(Site(runner, self.turns[runner], runner.pattern))
+        self.sites.append(self.next_site(runner))
         self.turns[runner] += 1
         return self.sites[-1]
 
@@ -66,11 +83,21 @@ class Call:
             self.weights = [(w, w.to("cpu", copy=True)) for w in weights if not w.is_meta]
 
     @functools.cached_property
-    def signature(self) -> Hashable:
-        """The mode and the shapes."""
+    def mode(self) -> Hashable:
+        return torch.is_grad_enabled(), self.module is not None and self.module.training
+
+    @functools.cached_property
+    def shapes(self) -> tuple[torch.Size, ...]:
         tensors = (x for x in compat.tensors.leaves(self.arguments) if isinstance(x, torch.Tensor))
-        shapes = tuple(None if x.is_nested else x.shape for x in tensors)
-        return torch.is_grad_enabled(), self.module is not None and self.module.training, shapes
+        return tuple(torch.Size() if x.is_nested else x.shape for x in tensors)
+
+    @property
+    def signature(self) -> Hashable:
+        return self.mode, self.shapes
+
+    @property
+    def size(self) -> int:
+        return sum(shape.numel() for shape in self.shapes)
 
 
 _calls = threading.local()

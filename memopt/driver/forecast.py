@@ -45,12 +45,12 @@ class Forecast:
 
     def eager_schedules(self) -> list[Schedule]:
         """From the graphs alone: no workspaces, and everything is freed at its last use."""
-        step, machine, _ = self._planned
+        step, machine, *_ = self._planned
         return [freeze(eager_timeline(call.eager, machine)) for call in step.calls]
 
     def alternatives(self) -> Iterator[tuple[int, float]]:
         """The peaks and times that other budgets could choose, fastest first. Each is a search."""
-        step, machine, _ = self._planned
+        step, machine, *_ = self._planned
         return (
             (each.peak, each.seconds) for each in candidates(step, machine, self._steps.searches)
         )

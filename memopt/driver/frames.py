@@ -1,57 +1,69 @@
 """Which Python frames Dynamo traces for one model, and why the others run eagerly."""
 
-from collections import Counter
-from collections.abc import Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from types import CodeType
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..compat.dynamo import Obstacle, Verdict
-from .call import current, user_line
+from ..compat.variants import History
+from .call import Attempt, current, user_line
+from .limit import LIMIT_REACHED, Limit
 
-VARIANT_LIMIT = 32  # shapes and modes that are planned, with gradients and again without
-_VARIANTS_IN_A_CALL = 128  # of one frame; the layers of DenseNet-201 have 98 shapes
-LIMIT_REACHED = (
-    f"the limit of {VARIANT_LIMIT} planned variants is reached. Pad inputs to fewer shapes, and "
-    "keep Python numbers that change between calls in tensors"
-)
 _FREE = (nn.Identity, nn.Flatten, nn.Unflatten)
+_SKIPPED_FOR_ALL = 3  # shapes at which a frame must fail, and never succeed
 
 
 class Frames:
     def __init__(self, entry: CodeType) -> None:
         self.entry = entry
-        self.calls_traced: Counter[tuple[CodeType, bool]] = Counter()
-        # By signature, so that one odd input does not cost the others their plans.
+        self.limits: dict[tuple[CodeType, bool], Limit] = defaultdict(Limit)
+        self.histories: dict[tuple[CodeType, Hashable], History] = defaultdict(History)
+        # By signature, so that one odd input does not cost the others their plans; then by mode.
         self.skipped: dict[tuple[CodeType, Hashable], Obstacle] = {}
+        self._failures: Counter[tuple[CodeType, Hashable]] = Counter()
 
     def before(self, code: CodeType) -> Verdict:
         call = current()
-        if (obstacle := self.skipped.get((code, call.signature))) is not None:
+        obstacle = self.skipped.get((code, call.signature)) or self.skipped.get((code, call.mode))
+        if obstacle is not None:
             self._note(code, obstacle)
             return Verdict.RUN
-        # After a graph break one frame may serve many layers, so count calls and not variants.
-        key = code, torch.is_grad_enabled()
-        if key not in call.traced:
-            if self.calls_traced[key] >= VARIANT_LIMIT:
-                return self._refuse()
-            self.calls_traced[key] += 1
-        elif call.traced[key] >= _VARIANTS_IN_A_CALL:
+        if not self.limits[code, torch.is_grad_enabled()].allows(call.number, call.size):
             return self._refuse()
-        call.traced[key] += 1
         return Verdict.TRACE
 
-    def traced(self, code: CodeType) -> bool:
+    def attempts(self, code: CodeType) -> Iterator[tuple[History, bool]]:
+        call = current()
+        history = self.histories[code, call.mode]
+        # Layers that share a frame differ in their sizes within one call, and that is no change.
+        has_run = call.traced.setdefault(code, history.variants) > 0
+        for leave_open in [True, False] if has_run and history.can_be_open else [False]:
+            call.attempt = Attempt(history, leave_open, is_second=has_run and not leave_open)
+            yield history, leave_open
+
+    def traced(self, code: CodeType, matches: Callable[[Any], bool]) -> bool:
+        call = current()
         # With a break, the entry's variant has no guards: it would take the whole ones' calls too.
-        if code is self.entry and not current().whole:
-            self.failed(code, Obstacle(""), True)
+        if code is self.entry and not call.whole:
             return False
+        assert call.attempt is not None
+        history = call.attempt.history
+        history.variants += 1
+        history.can_be_open = not call.attempt.is_second
+        if not call.attempt.left_open:
+            history.fixed.append(matches)
         return True
 
     def failed(self, code: CodeType, obstacle: Obstacle, for_good: bool) -> None:
+        call = current()
         if for_good:
-            self.skipped[code, current().signature] = obstacle
+            self._failures[key := (code, call.mode)] += 1
+            always = self._failures[key] >= _SKIPPED_FOR_ALL and not self.histories[key].variants
+            self.skipped[key if always else (code, call.signature)] = obstacle
         self._note(code, obstacle)
 
     def layer_runs(self, layer: nn.Module) -> None:

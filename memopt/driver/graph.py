@@ -1,4 +1,4 @@
-"""One of Dynamo's graphs. A model without graph breaks has one for each shape and mode."""
+"""One of Dynamo's graphs. A model without graph breaks has a few for each mode."""
 
 import contextlib
 import functools
@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from .. import compat
 from ..capture.joint import Joint, trace
+from ..capture.results import Source
+from ..capture.sizes import Given, OpenSizes
+from ..compat.symbolic import Translator
 from ..errors import Unsupported, first_line
-from ..ir import Program
+from ..ir import Program, Values, at_hints
 from ..rewrite import rewrite
 from ..rewrite.lower import lower
 
@@ -22,6 +26,7 @@ _COPY = torch.ops.aten.copy_.default
 class Programs(NamedTuple):
     ours: Program
     eager: Program  # eager's own sequence of operators
+    results: tuple[Any, ...]  # the joint's, in the programs' own numbers
 
 
 class Graph:
@@ -42,8 +47,12 @@ class Graph:
         self.obstacle: str | None = None  # why it runs eagerly
         self.fault = ""  # the traceback, if that is an error in memopt
         self._programs: Programs | None = None
+        self.sizes = OpenSizes(module, examples)
         with self._falling_back():
-            self.joint: Joint = trace(module, examples, paths)
+            self.joint: Joint = trace(module, examples, self.sizes, paths)
+        # The symbols that had changed when it was captured. Only the model that saw so is told.
+        steady = compat.variants.steady_symbols() if self.sizes.names else ()
+        self.changed = {name for name in self.sizes.names if name not in steady}
 
     @contextlib.contextmanager
     def _falling_back(self) -> Iterator[None]:
@@ -57,21 +66,33 @@ class Graph:
             self.obstacle = f"a fault in memopt: {type(error).__name__}: {first_line(error)}"
             self.fault = traceback.format_exc()
 
-    def rewritten(self) -> Programs | None:
-        """None if it has an obstacle. Dynamo discards many graphs, so this waits until one runs."""
-        if self._programs is None and self.obstacle is None:
+    def eagerly(self, given: Given) -> Any:
+        return self.module(*self.sizes.joined(*given))
+
+    def rewritten(self, values: Values) -> Programs | None:
+        """For these sizes alone. None if it has an obstacle.
+
+        Dynamo discards many graphs, so this waits until one runs.
+        """
+        if (programs := self._programs) is None and self.obstacle is None:
             with self._falling_back():
-                if self.joint.device.type not in _DEVICE_TYPES:
-                    raise Unsupported(f"memopt does not plan for {self.joint.device.type} devices")
-                self._programs = Programs(rewrite(self.joint), lower(self.joint, rewrite=False))
-        return self._programs
+                programs = self.lowered(self.sizes.translator(values))
+                self._programs = None if values else programs
+        return programs
+
+    def lowered(self, numbers: Translator) -> Programs:
+        joint = self.joint
+        if joint.device.type not in _DEVICE_TYPES:
+            raise Unsupported(f"memopt does not plan for {joint.device.type} devices")
+        ours, eager = rewrite(joint, numbers), lower(joint, numbers, rewrite=False)
+        return Programs(ours, eager, at_hints(joint.results, numbers))
 
     @functools.cached_property
     def _written(self) -> list[int]:
         """The inputs that it writes to. Running statistics are many, and overlap nothing."""
         if self.obstacle is not None:
             return []
-        names = [node.name for node in self.module.graph.find_nodes(op="placeholder")]
+        names = self.sizes.tensor_names
         copies = self.joint.module.graph.find_nodes(op="call_function", target=_COPY)
         targets = {node.args[0] for node in copies}
         return [
@@ -93,7 +114,10 @@ class Graph:
         return None
 
     def results(
-        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+        self,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        sources: Sequence[Any],
     ) -> tuple[Any, ...]:
         """What Dynamo expects back, from the plan's outputs."""
         for index, output in self.joint.updates.items():
@@ -104,15 +128,14 @@ class Graph:
         written = (inputs[index] for index in self.joint.versioned)
         torch.autograd.graph.increment_version([x for x in written if not x.is_inference()])
         results: list[Any] = []
-        made: dict[int, torch.Tensor] = {}
-        for source in self.joint.results:
-            if source is None:
-                results.append(None)
+        for source in sources:
+            if not isinstance(source, Source):
+                results.append(source)
                 continue
             tensor = (inputs if source.is_input else outputs)[source.position]
             if source.view is not None:
                 shape, strides, offset = source.view
                 tensor = tensor.detach() if source.detached else tensor
                 tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
-            results.append(made.setdefault(id(source), tensor))
+            results.append(tensor)
         return tuple(results)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 from torch import nn
 
 from .. import compat
+from ..capture.sizes import Given
+from ..ir import Values
 from ..plan.budget import Budget
 from ..plan.machine import Machine
 from ..plan.step import Policy
@@ -17,12 +20,13 @@ from ..runtime.probe import machine_in_hand
 from . import fallbacks, share_keys
 from .call import Call, EndOfRehearsal, Line, user_line
 from .gaps import Gaps
-from .graph import Graph
+from .graph import Graph, Programs
 from .ledger import Ledger, Status
 from .options import Options
 from .planned import Site, Steps
 from .runner import Runner
 from .tracer import Tracer
+from .variants import Variants
 
 
 class Manager:
@@ -33,11 +37,11 @@ class Manager:
         self._machines: dict[torch.device, Machine] = {}
         self._keys: dict[str, str] = {}
         self._keys_seen = -1
-        self._called = False
+        self._called, self._numbers = False, itertools.count()
         self._forget_plans()
 
     def _forget_plans(self) -> None:
-        self.runners: dict[Graph, Runner] = {}
+        self.variants: dict[Graph, Variants] = {}
         self.steps = Steps(Budget.parse(self.options.budget))
 
     def status(self) -> Status:
@@ -65,7 +69,7 @@ class Manager:
             self._keys = keys
         if self.tracer.forget_if_patched():
             self._forget_plans()
-        return Call(self.run, self.tracer.frames, module, arguments)
+        return Call(self.run, self.tracer.frames, next(self._numbers), module, arguments)
 
     def make(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run the call, and plan its step now that all its graphs are known."""
@@ -83,67 +87,77 @@ class Manager:
         if call.sites:
             self.ledger.count_planned()
             if (error := self.steps.shortfall(call.sites)) is not None:
-                self.ledger.warn_once("budget", f"{error} This call used that plan.", user_line())
+                shapes = ", ".join(dict.fromkeys(str(tuple(each)) for each in call.shapes[:4]))
+                message = f"{error} This call, with inputs of shape {shapes}, used that plan."
+                self.ledger.warn_once("budget", message, user_line())
         for reason, where in call.eager.items():
             self.ledger.count_eager(reason, where)
 
-    def _runner(self, graph: Graph) -> Runner | None:
-        if graph not in self.runners and (programs := graph.rewritten()) is not None:
-            options, device = self.options, programs.ours.device
-            if device not in self._machines:
-                triton, offload = options.uses_triton(device), bool(options.host_bytes)
-                self._machines[device] = machine_in_hand(device, triton, self.may_run, offload)
-            policy = Policy(options.sharing, self._keys, options.inplace, options.host_bytes)
-            report = functools.partial(_count_if_alive, weakref.proxy(self.ledger), graph.where)
-            runner = Runner(graph, programs, policy, self._machines[device], report)
-            self.runners.setdefault(graph, runner)
-        return self.runners.get(graph)
+    def _new_runner(self, graph: Graph, programs: Programs) -> Runner:
+        options, device = self.options, programs.ours.device
+        if device not in self._machines:
+            triton, offload = options.uses_triton(device), bool(options.host_bytes)
+            self._machines[device] = machine_in_hand(device, triton, self.may_run, offload)
+        policy = Policy(options.sharing, self._keys, options.inplace, options.host_bytes)
+        report = functools.partial(_count_if_alive, weakref.proxy(self.ledger), graph.where)
+        return Runner(graph, programs, policy, self._machines[device], report)
 
-    def run(self, graph: Graph, inputs: Sequence[torch.Tensor], call: Call) -> Any:
+    def _runner(self, graph: Graph, values: Values, call: Call) -> Runner | str:
+        """Or why there is none."""
+        if graph not in self.variants:
+            self.variants.setdefault(graph, Variants(graph))
+
+        def serves(runner: Runner) -> bool:
+            return self.steps.serves(call.next_site(runner), values)
+
+        return self.variants[graph].runner(values, call, serves, self._new_runner)
+
+    def run(self, graph: Graph, inputs: Sequence[Any], call: Call) -> Any:
         """One graph of a call: planned, or else eagerly and counted."""
-        call.whole = graph.whole
+        call.whole, given = graph.whole, graph.sizes.split(inputs)
         if call.rehearsal and not graph.whole:
-            for each in filter(compat.tensors.is_plain, inputs):
+            for each in filter(compat.tensors.is_plain, given.tensors):
                 each.data_ptr()  # a hollow example raises here, and not in the middle of a plan
         reason = None
         if not call.faking:
             reason = None if graph.whole else fallbacks.reason_not_to_plan()
-            reason = reason or graph.reason_in(inputs)
-        runner = None if reason else self._runner(graph)
-        site = call.reaches(runner) if runner else None
-        if site is None:
+            reason = reason or graph.reason_in(given.tensors)
+        found = reason or graph.obstacle or self._runner(graph, given.values, call)
+        if isinstance(found, str):
             if graph.fault:
                 self.ledger.warn_eager(str(graph.obstacle), graph.where, graph.fault)
-            call.eager[reason or str(graph.obstacle)] = graph.where
+            site, call.eager[found] = None, graph.where
+        else:
+            site = call.reaches(found)
         if call.rehearsal and graph.whole:
             raise EndOfRehearsal
         if site is None:
             with (call.faking or contextlib.nullcontext)():
                 return graph.module(*inputs)
         run = self._run_planned if graph.whole else self._run_part
-        return run(site, inputs, call)
+        return run(site, given, call)
 
-    def _run_planned(self, site: Site, inputs: Sequence[torch.Tensor], call: Call) -> Any:
+    def _run_planned(self, site: Site, given: Given, call: Call) -> Any:
         runner = site.runner
         if call.faking:
             with call.faking():
-                return runner.graph.module(*inputs)
+                return runner.graph.eagerly(given)
         executable = site.compiled(self.steps.plan_for(site))
         if call.rehearsal:
-            changed = [inputs[i] for i in (*executable.mutated, *runner.graph.joint.updates)]
+            changed = [given.tensors[i] for i in (*executable.mutated, *runner.graph.joint.updates)]
             call.undo += [(x, x.clone()) for x in changed if x.grad_fn is None]
-        return runner.graph.results(inputs, runner.run(executable, inputs, save=not call.rehearsal))
+        return runner.run(executable, given, save=not call.rehearsal)
 
-    def _run_part(self, site: Site, inputs: Sequence[torch.Tensor], call: Call) -> Any:
+    def _run_part(self, site: Site, given: Given, call: Call) -> Any:
         """Run it, and note what `Gaps` needs to tell its work from that between the graphs."""
-        call.last_nodes += [x.grad_fn for x in inputs if x.grad_fn is not None]
+        call.last_nodes += [x.grad_fn for x in given.tensors if x.grad_fn is not None]
         call.handed_on = max(call.handed_on, sum(each.nbytes() for each in call.results))
         first = compat.autograd.nodes_made()
-        results = self._run_planned(site, inputs, call)
+        results = self._run_planned(site, given, call)
         call.own_nodes.append(range(first, compat.autograd.nodes_made()))
         if not site.runner.program.tangents:  # else its plan counts them as saved
-            made = {each.untyped_storage() for each in results if each is not None}
-            call.results.update(made - {each.untyped_storage() for each in inputs})
+            made = {each.untyped_storage() for each in results if isinstance(each, torch.Tensor)}
+            call.results.update(made - {each.untyped_storage() for each in given.tensors})
         return results
 
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..collector import collector_paused
 from ..errors import BudgetError
-from ..ir import Pattern
+from ..ir import Pattern, Values
 from ..plan.budget import Budget
 from ..plan.machine import Machine
 from ..plan.plan import Plan, StepPlan
@@ -17,6 +18,8 @@ from ..runtime.executable import Executable
 from .runner import Runner, planning
 
 _REMEMBERED = 256
+_AIM = 0.85  # of the limit, with open sizes: slightly larger ones then need no new plan
+_MOST_GROWTH = 4  # beyond this, its kernels' tiles no longer suit the sizes
 
 
 class Site(NamedTuple):
@@ -34,6 +37,17 @@ class Planned(NamedTuple):
     step: Step
     machine: Machine
     plan: StepPlan
+    limit: int | None  # in bytes
+
+
+class Room(NamedTuple):
+    """How far a site's memory may outgrow its plan's, before larger sizes need another plan."""
+
+    times: float
+    with_eager: float = 0.0  # or this, times the growth of eager's
+
+
+_ROOM, _ROOM_WHEN_SMALLEST = Room(1.5), Room(1.25)  # where there is no limit to keep to
 
 
 class Steps:
@@ -42,6 +56,8 @@ class Steps:
         self.searches: Searches = {}  # for graphs that are a part of many steps
         self._planned: dict[tuple[Site, ...], Planned] = {}
         self._adopted: dict[Site, Plan] = {}
+        self._rooms: dict[Site, Room] = {}
+        self._largest_eager = {False: 0, True: 0}  # by whether the step trains
         self._provisional: dict[tuple[Runner, Pattern], Plan] = {}
 
     def planned(
@@ -50,13 +66,19 @@ class Steps:
         """Plan the step that goes through these sites, unless it has been. They adopt its plans."""
         if (found := self._planned.get(key := tuple(sites))) is not None:
             return found
-        found = self._plan(sites, self.budget, unplanned_bytes, handed_on_bytes)
+        trains, budget = any(site.runner.program.tangents for site in sites), self.budget
+        if any(site.runner.program.symbolic for site in sites):
+            budget = replace(budget, largest_eager=self._largest_eager[trains], share=_AIM)
+        found = self._plan(sites, budget, unplanned_bytes, handed_on_bytes)
+        self._largest_eager[trains] = max(self._largest_eager[trains], found.plan.eager_peak_bytes)
         if len(self._planned) >= _REMEMBERED:
             self._planned = {k: each for k, each in self._planned.items() if each.step.whole}
         self._planned[key] = found
         for site, plan in zip(sites, found.plan.plans):
             # Which graphs the next call will run is not known, so each keeps its tightest share.
             self._adopted[site] = min(self._adopted.get(site, plan), plan, key=_size)
+            room = self._room(found)
+            self._rooms[site] = Room(*map(min, self._rooms.get(site, room), room))
             self._provisional.pop((site.runner, site.pattern), None)
         return found
 
@@ -70,8 +92,41 @@ class Steps:
         with planning, trials.cleaned_up(), collector_paused():
             calls = tuple(site.runner.graph_call(site.pattern) for site in sites)
             step = Step(calls, policy, first.graph.whole, *between)
-            plan = plan_step(step, budget, machine, None if step.whole else self.searches)
-        return Planned(step, machine, plan)
+            searches = {} if step.whole else self.searches
+            plan, whole = plan_step(step, budget, machine, searches), replace(budget, share=1.0)
+            aim, limit = (each.limit(plan.eager_peak_bytes) for each in (budget, whole))
+            if aim and limit and aim < plan.peak_bytes <= limit:  # a faster one may fit
+                plan = plan_step(step, whole, machine, searches)
+        return Planned(step, machine, plan, limit)
+
+    def _room(self, planned: Planned) -> Room:
+        limit, peak = planned.limit, max(1, planned.plan.peak_bytes)
+        if limit is None or limit < peak:
+            return _ROOM if limit is None and not self.budget.is_min else _ROOM_WHEN_SMALLEST
+        return Room(
+            limit / peak, (self.budget.fraction or 0) * planned.plan.eager_peak_bytes / peak
+        )
+
+    def serves(self, site: Site, values: Values) -> bool:
+        """Whether the site's plan is right for these sizes, and keeps to the budget at them."""
+        runner = site.runner
+        if not runner.guards.hold(values):
+            return False
+        executable = site.compiled(plan := self.plan_for(site))
+        if not runner.guards.hold(values):  # its kernels may have added some
+            return False
+        if executable.fit is None or not (fit := executable.fit(values)).larger:
+            return True
+        if fit.growth > _MOST_GROWTH or plan.schedule.fetches:  # the host's memory has a cap too
+            return False
+        needed = fit.peak_bytes / max(1, plan.peak_bytes)
+        if not runner.graph.whole and (saved := executable.saved_bytes):
+            needed = max(needed, fit.saved_bytes / saved)
+        room = self._rooms.get(site, _ROOM_WHEN_SMALLEST)
+        return needed <= room.times or (
+            room.with_eager > 0
+            and needed <= room.with_eager * runner.eager_growth(site.pattern, values)
+        )
 
     def plan_for(self, site: Site) -> Plan:
         """Until its step is known, one graph among several takes its smallest plan."""
@@ -85,8 +140,8 @@ class Steps:
         return self._provisional[key]
 
     def shortfall(self, sites: Sequence[Site]) -> BudgetError | None:
-        step = self.planned(sites).plan
-        if (limit := self.budget.limit(step.eager_peak_bytes)) is None or step.peak_bytes <= limit:
+        _, _, step, limit = self.planned(sites)
+        if limit is None or step.peak_bytes <= limit:
             return None
         largest = max(step.plans, key=lambda plan: plan.peak_bytes)
         return BudgetError(limit, step.peak_bytes, largest.culprit())

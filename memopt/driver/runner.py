@@ -1,17 +1,23 @@
 """Run one graph of one model, with whichever plan each of its call sites has been given."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from ..capture.sizes import Given
 from ..collector import collector_paused
-from ..ir import Pattern, Program
-from ..plan.eager import eager_footprint
+from ..ir import Pattern, Program, Values
+from ..ir.formulas import Guards, formula
+from ..plan.eager import eager_footprint, eager_timeline
 from ..plan.machine import Machine
 from ..plan.plan import Plan
 from ..plan.planner import plan_backward
+from ..plan.resize import PeakGrowth
+from ..plan.schedule import freeze
 from ..plan.step import GraphCall, Policy, Pruned
+from ..plan.verify import InvalidPlan
 from ..rewrite.patterns import for_tangents
 from ..rewrite.tile.forms import tiled_forms
 from ..runtime.autograd import connect
@@ -34,13 +40,16 @@ class Runner:
         ran_eagerly: Callable[[str], None],
     ) -> None:
         self.graph, self.policy, self.machine = graph, policy, machine
-        self.program, self.eager_program = programs
+        self.program, self.eager_program, results = programs
+        self.guards = Guards(self.program.symbols)
+        self._results = formula(self.program.symbols, results)
         self.ran_eagerly = ran_eagerly
         self.topology = Topology(self.program)
         self.rerun = Rerun(graph.joint.run_eagerly, self.program, graph.autocast)
         self.pattern = self._likely_pattern()
         self.outputs_kept: bool | None = None  # through any backward so far
         self._calls: dict[Pattern, GraphCall] = {}
+        self._eager_growth: dict[Pattern, PeakGrowth] = {}
         self.executables: dict[tuple[Plan, int], Executable] = {}
         self._rereaders: dict[tuple[Executable, Pattern], Executable] = {}
 
@@ -59,6 +68,13 @@ class Runner:
             self._calls[pattern] = GraphCall(ours, eager, footprint, tiled_forms)
         return self._calls[pattern]
 
+    def eager_growth(self, pattern: Pattern, values: Values) -> float:
+        """Eager's peak at these sizes, over that at the hints."""
+        if pattern not in self._eager_growth:
+            timeline = eager_timeline(self.graph_call(pattern).eager, self.machine)
+            self._eager_growth[pattern] = PeakGrowth(freeze(timeline))
+        return self._eager_growth[pattern](values)
+
     def compiled(self, plan: Plan, pattern: Pattern, turn: int) -> Executable:
         """For the graph's `turn`-th call in a step."""
         key = plan, turn * bool(plan.stretches)  # each site's CUDA graphs have their own addresses
@@ -67,24 +83,28 @@ class Runner:
                 self.executables[key] = Executable(plan, pattern)
         return self.executables[key]
 
-    def run(
-        self, executable: Executable, inputs: Sequence[torch.Tensor], save: bool
-    ) -> list[torch.Tensor]:
-        if not self.program.tangents:
-            return executable.forward(inputs)[0]
-        forward = Forward(self, executable, inputs)
-        if not save:
-            forward.save_nothing()
-        with torch.enable_grad():
-            return connect(forward, inputs)
+    def run(self, executable: Executable, given: Given, save: bool) -> tuple[Any, ...]:
+        """Returns what Dynamo expects of the graph."""
+        inputs, values = given
+        if self.program.tangents:
+            forward = Forward(self, executable, inputs, values)
+            if not save:
+                forward.save_nothing()
+            with torch.enable_grad():
+                outputs = connect(forward, inputs)
+        else:
+            outputs = executable.forward(inputs, values)[0]
+        return self.graph.results(inputs, outputs, self._results(values))
 
-    def rereading(self, forward: Executable, pattern: Pattern) -> Executable:
+    def rereading(self, forward: Executable, pattern: Pattern, values: Values) -> Executable:
         """A backward that leaves what `forward` saved as it is."""
         with planning:
             if (forward, pattern) not in self._rereaders:
                 pruned, saved = _pruned(self.program, pattern), forward.code.saved
                 plan = plan_backward(pruned, forward.plan, saved, self.policy, self.machine)
                 self._rereaders[forward, pattern] = Executable(plan, pattern, forward)
+            if not self.guards.hold(values):
+                raise InvalidPlan("this backward needs more of the sizes than its forward did")
             return self._rereaders[forward, pattern]
 
     def saw(self, pattern: Pattern) -> None:

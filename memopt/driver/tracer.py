@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from .. import compat
+from ..errors import Unsupported
 from .call import Call, current, making, user_line
 from .frames import Frames
 from .graph import Graph
@@ -29,9 +29,14 @@ def _backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., A
         examples = [
             compat.fake.hollow_example(x) if compat.fake.is_fake(x) else x for x in examples
         ]
-    graph = Graph(module, examples, paths, call.whole, where)
+    graph, attempt = Graph(module, examples, paths, call.whole, where), call.attempt
+    if graph.sizes.names and attempt and attempt.may_leave_open:
+        if graph.obstacle is not None:
+            raise Unsupported(graph.obstacle)  # it is traced again, with fixed sizes
+        attempt.left_open = True
+        compat.variants.give_way_to_fixed(attempt.history)
 
-    def run(*inputs: torch.Tensor) -> Any:
+    def run(*inputs: Any) -> Any:
         call = current()
         if broken is not None:
             call.breaks.append(broken)
@@ -51,7 +56,7 @@ class Tracer:
         """Dynamo's guards do not notice that a class has been given another `forward`."""
         if all(kind.forward is traced for kind, traced in list(self._forwards.items())):
             return False
-        for code in {self.frames.entry, *(code for code, _ in self.frames.calls_traced)}:
+        for code in {self.frames.entry, *(code for code, _ in self.frames.limits)}:
             compat.dynamo.forget_variants(code)
         self.frames, self._forwards = Frames(self.frames.entry), {}
         return True

@@ -105,7 +105,7 @@ class Nest(NamedTuple):
             for source in ancestors[statement.target]:
                 (ref, *others) = refs[source]
                 alike = ref[2:] == out[2:] and ref.dtype.itemsize == out.dtype.itemsize
-                if alike and not others and source.nbytes == statement.target.nbytes:
+                if alike and not others and source.size == statement.target.size:
                     pairs.append((statement.target, source))
         return tuple(pairs)
 

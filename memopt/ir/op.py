@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
+from .formulas import at_hints
 from .loops import Nest, Ref
 from .storage import Storage, View, views_in
 
@@ -109,6 +110,16 @@ class Op:
         writes = tuple(s.target for s in nest.statements if stored is None or s.target in stored)
         reuses = () if stored is None else nest.reuses(writes)
         return replace(self, nest=nest, reads=nest.reads, writes=writes, reuses=reuses)
+
+    def at_hints(self) -> Op:
+        """The op with plain numbers, to be priced or tried out."""
+        plain = functools.cache(lambda s: replace(s, size=s.nbytes) if s.size != s.nbytes else s)
+        parts = self.reads, self.writes, self.args, self.results, self.nest, *self.kwargs.values()
+        changed = at_hints(parts, lambda leaf: plain(leaf) if type(leaf) is Storage else leaf)
+        if changed is parts:
+            return self
+        fields: Any = dict(zip(("reads", "writes", "args", "results", "nest"), changed))
+        return replace(self, kwargs=dict(zip(self.kwargs, changed[5:])), **fields)
 
     def flows(self) -> Iterator[tuple[Iterable[Storage], Iterable[Storage]]]:
         """Pairs of sources, and what is made from them."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
 from .op import Op, needed_ops
 from .storage import Storage, View
+from .symbolic import Symbols
 
 SNAPSHOT_BYTES = 64 << 10  # backward works from a copy of inputs up to this size
 
@@ -48,6 +49,8 @@ class Program:
     # Inputs larger than all that the step writes: too dear to watch, so never recomputed from.
     tables: frozenset[Storage] = frozenset()
     inlined: frozenset[Storage] = frozenset()  # read by forward's arithmetic in backward's loops
+    symbols: Symbols = field(default_factory=lambda: Symbols({}))
+    guards: tuple[str, ...] = ()  # of this form of it, beyond those that `symbols` has
 
     @functools.cached_property
     def boundary(self) -> int:
@@ -66,6 +69,10 @@ class Program:
         return frozenset(
             s for s in storages if s in mutated or (s not in trusted and s.nbytes > SNAPSHOT_BYTES)
         )
+
+    @functools.cached_property
+    def symbolic(self) -> bool:
+        return self.symbols.in_use()
 
     def __str__(self) -> str:
         return "\n".join(f"{'backward' if op.backward else 'forward':9}{op}" for op in self.ops)

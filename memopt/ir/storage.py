@@ -8,25 +8,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx.node import map_aggregate
 
+from .symbolic import hint
+
 
 @dataclass(frozen=True, eq=False)
 class Storage:
     name: str
-    nbytes: int
+    size: int  # bytes
     device: torch.device
     replaces: Storage | None = None  # the input that this is written over, as running means are
+    nbytes: int = field(init=False)  # the hint of its size, which is all that the planner sees
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "nbytes", hint(self.size))
 
     def __repr__(self) -> str:
         return self.name
 
     def flat(self, dtype: torch.dtype) -> View:
-        return View(self, dtype, (self.nbytes // dtype.itemsize,), (1,))
+        return View(self, dtype, (self.size // dtype.itemsize,), (1,))
 
 
 @dataclass(frozen=True)

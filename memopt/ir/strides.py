@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from .symbolic import hint
+
 Dims = tuple[int, ...]
 
 
@@ -10,7 +12,7 @@ def dense(shape: Sequence[int], order: Iterable[int] | None = None) -> Dims:
     strides, step = [0] * len(shape), 1
     for dim in reversed(list(range(len(shape)) if order is None else order)):
         strides[dim] = step
-        step *= max(1, shape[dim])
+        step *= shape[dim] or 1
     return tuple(strides)
 
 
@@ -20,7 +22,7 @@ def channels_last(shape: Sequence[int]) -> Dims:
 
 def order_of(strides: Sequence[int]) -> list[int]:
     """Dimensions from outermost to innermost."""
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    return sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
 
 
 def dense_like(shape: Sequence[int], strides: Sequence[int]) -> Dims:
@@ -40,7 +42,7 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """True also of a slice of channels; false where the layout is contiguous as well."""
-    spatial = [strides[dim] for dim in range(2, len(shape)) if shape[dim] > 1]
+    spatial = [hint(strides[dim]) for dim in range(2, len(shape)) if shape[dim] > 1]
     if len(shape) not in (4, 5) or shape[1] == 1 or strides[1] != 1 or not spatial:
         return False
     return spatial == sorted(spatial, reverse=True) and spatial[-1] > 1

@@ -1,13 +1,11 @@
 """Views of views. These cost nothing when the program runs."""
 
-import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any
-
-import torch
 
 from .storage import View
-from .strides import extent, order_of
+from .strides import dense, order_of
+from .symbolic import hint, require, split
 
 
 def restride(view: View, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> View:
@@ -37,21 +35,6 @@ def without(view: View, dims: Sequence[int]) -> View:
     return permute(view, *kept)
 
 
-def through(op: Any, view: View, *args: Any, **kwargs: Any) -> Any:
-    """Apply one of ATen's view operators. It raises RuntimeError if the strides do not allow it."""
-    size = max(
-        view.storage.nbytes // view.dtype.itemsize, view.offset + extent(view.shape, view.strides)
-    )
-    meta = torch.empty(size, dtype=view.dtype, device="meta")
-    result = op(meta.as_strided(view.shape, view.strides, view.offset), *args, **kwargs)
-
-    def described(tensor: torch.Tensor) -> View:
-        shape, offset = tuple(tensor.shape), int(tensor.storage_offset())
-        return dataclasses.replace(view, shape=shape, strides=tensor.stride(), offset=offset)
-
-    return described(result) if isinstance(result, torch.Tensor) else list(map(described, result))
-
-
 def on_source(view: View, copy: View, source: View) -> View | None:
     """A view of a dense copy, as a view of what it was copied from, if strides can say that."""
     runs: list[list[int]] = []  # size, stride in the copy, stride in the source; innermost first
@@ -60,25 +43,44 @@ def on_source(view: View, copy: View, source: View) -> View | None:
             runs[-1][0] *= copy.shape[dim]
         elif copy.shape[dim] > 1:
             runs.append([copy.shape[dim], copy.strides[dim], source.strides[dim]])
-    reached = [view.offset // inner % size for size, inner, _ in runs]
+    reached = [split(split(view.offset, inner)[0], size)[1] for size, inner, _ in runs]
     shift = sum(start * stride for start, (_, _, stride) in zip(reached, runs))
     strides = []
     for size, stride in zip(view.shape, view.strides):
-        within = [at for at, (_, inner, _) in enumerate(runs) if inner <= stride]
-        if not within or size == 1:
+        if size == 1 or not (stride and runs):
             strides.append(stride)
             continue
-        at = within[-1]
-        reached[at] += (size - 1) * (stride // runs[at][1])
-        if stride % runs[at][1] or reached[at] >= runs[at][0]:
+        at = max(at for at, (_, inner, _) in enumerate(runs) if hint(inner) <= hint(stride))
+        if stride % runs[at][1]:
             return None
+        reached[at] += (size - 1) * (stride // runs[at][1])
+        if hint(reached[at]) >= hint(runs[at][0]):
+            return None
+        require(reached[at] < runs[at][0])
         strides.append(stride // runs[at][1] * runs[at][2])
     return restride(source, view.shape, strides, shift)
 
 
 def reshaped(view: View, shape: Sequence[int]) -> View | None:
-    """The view in another shape, or None if that needs a copy."""
-    try:
-        return through(torch.Tensor.view, view, tuple(shape))
-    except (RuntimeError, ValueError):
-        return None
+    """The view in another shape, in which one size may be -1. None if that needs a copy."""
+    known = math.prod(size for size in shape if size != -1)
+    shape = tuple(view.numel // known if size == -1 else size for size in shape)
+    if not view.numel or not view.shape:
+        return restride(view, shape, view.strides if shape == view.shape else dense(shape))
+    # Each run of dimensions that lie end to end must be made up of whole new dimensions.
+    strides: list[int] = []
+    old, new, step = 1, 1, view.strides[-1]
+    for dim in reversed(range(len(view.shape))):
+        old *= view.shape[dim]
+        if dim and (view.shape[dim - 1] == 1 or view.strides[dim - 1] == old * step):
+            continue
+        for size in reversed(shape[: len(shape) - len(strides)]):
+            if hint(new) >= hint(old) and size != 1:
+                break
+            strides.append(new * step)
+            new *= size
+        if hint(new) != hint(old) or (new != old and dim):
+            return None
+        require(old <= new <= old)
+        old, new, step = 1, 1, view.strides[dim - 1]
+    return restride(view, shape, strides[::-1]) if len(strides) == len(shape) else None

@@ -49,7 +49,7 @@ elementwise(aten.clamp_max)(lambda x, max: clamp(x, None, max))
 @elementwise(aten.div.Tensor, aten.div.Scalar, rounding=_PRODUCT | {"cuda": Rounding((0,))})
 def divide(a: Any, b: Any) -> Term:
     """Rounded as ATen does, since `floor` would show it: CUDA uses a number's reciprocal."""
-    if b and not isinstance(b, View | Term) and isinstance(a, View) and a.device.type == "cuda":
+    if isinstance(b, int | float) and b and isinstance(a, View) and a.device.type == "cuda":
         return _operand(a) * varying(1 / b)
     return apply("exact_div", _operand(a), _operand(b))
 

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import torch
 from torch import fx
 
 from .. import compat
@@ -43,17 +42,17 @@ def _backward_workspace(op: Op, measured: Measured) -> int:
     return in_float32(dataclasses.replace(op, args=tuple(args)), measured)
 
 
-def _accepts(node: fx.Node, view: View, traced: torch.Tensor) -> bool:
+def _accepts(node: fx.Node, view: View, traced: View) -> bool:
     trains = compat.operators.argument(node.target, node.args, node.kwargs, "compute_log_sumexp")
     if "cudnn" in str(node.target) and trains is not False:
         return False  # its backward expects the layouts that its forward saw
     aligned = len(view.shape) == 4 and not any(n % 8 for n in (*view.strides[:-1], view.offset))
-    return aligned and view.strides[-1] == 1 == traced.stride(-1) and all(view.strides)
+    return aligned and view.strides[-1] == 1 == traced.strides[-1] and all(view.strides)
 
 
 def _with_real_dtypes(results: Any) -> Any:
     """torch 2.11 traces the log-sum-exp as float32 even where the real one is float64."""
-    return results[0], results[1].to(accumulator(results[0].dtype))
+    return results[0], dataclasses.replace(results[1], dtype=accumulator(results[0].dtype))
 
 
 _FORWARD = OpKind(

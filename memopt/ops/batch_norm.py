@@ -38,7 +38,7 @@ def _apply(b: Builder, x: View, mean: View, scale: View, bias: View | None) -> V
 @rule(aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
 def training(b: Builder, node: fx.Node, x: View, weight: Any, bias: Any, *rest: Any) -> Any:
     *running, is_training, momentum, eps = rest
-    count = x.numel // max(1, x.shape[1])
+    count = x.numel // (x.shape[1] or 1)
     if not b.can_fuse(x) or not is_training or count < 2 or not only_backward_reads(node, 1, 2):
         return None
     mean, m2 = (views.without(each, _other_dims(x)) for each in b.moments(x, _other_dims(x)))

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..ir import Storage, View
+from ..ir import Storage, View, hint
 from ..kernels.bits import PackBits, UnpackBits
 from .base.builder import Builder
 from .base.kinds import kernel_kind
@@ -13,7 +13,7 @@ _UNPACK = kernel_kind(lambda bits, words: UnpackBits(bits.numel))
 
 
 def worth_packing(elements: int) -> bool:
-    return elements >= _SMALLEST and not elements % 8
+    return hint(elements) >= _SMALLEST and not elements % 8
 
 
 def pack(b: Builder, mask: Storage) -> View:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from ..ir import Form, Op, OpKind, Place, Places, View, views
+from ..ir import Form, Op, OpKind, Place, Places, View, hint, views
 from ..ir import strides as layouts
 from ..kernels.concatenate import ALIGNMENT, MAX_PARTS, Concatenate
 from ..kernels.tiling import power_of_two
@@ -36,10 +36,15 @@ _CAT = OpKind(Form.FILLS, torch.cat, graph_safe=True, access=_access)
 _SIDE_BY_SIDE = kernel_kind(_kernel, access=leading(MAX_PARTS))
 
 
+def _aligned(matrix: View) -> bool:
+    return not (matrix.shape[1] % ALIGNMENT or matrix.strides[0] % ALIGNMENT)
+
+
 @rule(aten.cat.default)
 def cat(b: Builder, node: fx.Node, parts: Sequence[View], dim: int = 0) -> View | None:
-    result = node.meta["val"]
-    if any(len(part.shape) != result.dim() or not part.numel for part in parts):
+    result = b.traced(node)
+    rank = len(result.shape)
+    if any(len(part.shape) != rank or not part.numel for part in parts):
         return None
     if result.dtype in FLOATS and b.can_fuse(*parts):
         parts = [p if p.dtype == result.dtype else b.map(raw(p), result.dtype) for p in parts]
@@ -48,18 +53,23 @@ def cat(b: Builder, node: fx.Node, parts: Sequence[View], dim: int = 0) -> View 
     last = any(layouts.is_channels_last(part.shape, part.strides) for part in parts)
     layout = layouts.channels_last if last else layouts.dense
     out = b.new(result.shape, result.dtype, layout(result.shape), result.device)
-    order = [0, *range(2, result.dim()), 1] if last else list(range(result.dim()))
-    rows = math.prod(out.shape[d] for d in order[: order.index(dim % result.dim())])
+    order = [0, *range(2, rank), 1] if last else list(range(rank))
+    rows = math.prod(out.shape[d] for d in order[: order.index(dim % rank)])
 
     def matrix(view: View) -> View | None:
         flat = views.reshaped(views.permute(view, *order), (rows, -1))
-        fits = flat and flat.strides[1] == 1 and not (flat.shape[1] | flat.strides[0]) % ALIGNMENT
+        fits = flat and flat.strides[1] == 1 and _aligned(flat)
         return flat if fits else None
 
     if last:  # both ways of joining are fast only if all parts have one layout
         parts = [part if matrix(part) else b.in_layout(part, layout(part.shape)) for part in parts]
     matrices = [m for m in map(matrix, (*parts, out)) if m]
-    if len(matrices) <= len(parts) or len(parts) > MAX_PARTS or rows < 64 or not b.can_fuse(out):
+    if (
+        len(matrices) <= len(parts)
+        or len(parts) > MAX_PARTS
+        or hint(rows) < 64
+        or not b.can_fuse(out)
+    ):
         return b.call(_CAT, (list(parts), dim), out)
     *sources, target = matrices
     b.call(_SIDE_BY_SIDE, sources + sources[-1:] * (power_of_two(len(parts)) - len(parts)), target)

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from .. import compat
-from ..ir import Form, Op, View, views
+from ..ir import Form, Op, View, at_hints, hint, views
 from ..ir import strides as layouts
 from . import stem
 from .base.builder import FLOATS, Builder
@@ -172,7 +172,7 @@ def _convolve(b: Builder, x: View, weight: View, how: Geometry, shape: Any) -> V
     # cuDNN guesses the output's layout from its operands, so one must be beyond doubt.
     certain = any(layouts.is_channels_last(each.shape, each.strides) for each in (x, weight))
     certain = certain and x.dtype != torch.float64  # for which it is always contiguous
-    direct = cuda and certain and max(x.numel, out.numel) < 2**31
+    direct = cuda and certain and x.numel < 2**31 and out.numel < 2**31
     kind = _CUDNN_CONVOLVE if direct else _CONVOLVE
     return b.call(kind, (x, weight, how), out, name="convolution")
 
@@ -181,11 +181,12 @@ def _convolve(b: Builder, x: View, weight: View, how: Geometry, shape: Any) -> V
 def forward(b: Builder, node: fx.Node, x: View, weight: View, bias: View | None, *args: Any) -> Any:
     if (how := _geometry(b, x, weight, *args)) is None:
         return None
-    shape = tuple(node.meta["val"].shape)
+    shape = b.traced(node).shape
     traced = None
     if x.dtype == torch.float32 and b.device.type == "cuda":
-        image, kernel = (node.args[at].meta["val"] for at in (0, 1))  # type: ignore[union-attr]
-        traced = Traced((x.shape, image.stride()), (weight.shape, kernel.stride()), how, b.device)
+        image, kernel = (b.traced(node.args[at]) for at in (0, 1))  # type: ignore[arg-type]
+        traced = Traced((x.shape, image.strides), (weight.shape, kernel.strides), how, b.device)
+        traced = at_hints(traced)
     if stem.applies(b, x, weight, how):
         x, weight = stem.fold_input(b, x, weight, how, shape), stem.fold_weight(b, weight, how)
         how = _PLAIN
@@ -243,7 +244,7 @@ def _data_gradient(b: Builder, g: View, weight: View, shape: Any, how: Geometry)
 
 def _weight_gradient(b: Builder, g: View, x: View, weight: View, how: Geometry) -> View:
     # For grouped channels-last weights, oneDNN's workspace is some 250 times their size.
-    wasteful = how.groups > 1 and x.nbytes < 100 * weight.nbytes
+    wasteful = how.groups > 1 and hint(x.nbytes) < 100 * hint(weight.nbytes)
     # And with a part of a block of channels it corrupts memory: uxlfoundation/oneDNN#6035.
     unsafe = weight.shape[2:] == (1, 1) and how.stride != (1, 1) and weight.shape[1] % 16
     plain = b.device.type == "cpu" and (wasteful or unsafe)

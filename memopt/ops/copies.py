@@ -11,6 +11,7 @@ from .base.builder import COPY, FLOATS, Builder
 from .base.library import any_dense_layout, describe
 from .base.registry import rule
 from .base.terms import apply, index, integer, raw, term, varying, where
+from .geometry import GEOMETRY
 from .views import strided
 
 aten = torch.ops.aten
@@ -29,9 +30,9 @@ def clone(b: Builder, node: fx.Node, x: View, memory_format: Any = None) -> View
     # Nothing is ever overwritten while it is needed, and whoever needs a layout asks for it.
     # But the caller may change an input, and a clone of a slice frees the rest.
     shared = x.storage in b.inputs or any(user.op == "output" for user in node.users)
-    if not shared and x.nbytes == x.storage.nbytes and layouts.is_dense(x.shape, x.strides):
+    if not shared and x.nbytes == x.storage.size and layouts.is_dense(x.shape, x.strides):
         return x
-    return b.copy(x, b.new(x.shape, x.dtype, node.meta["val"].stride(), x.device))
+    return b.copy(x, b.new(x.shape, x.dtype, b.traced(node).strides, x.device))
 
 
 @rule(aten._to_copy.default)
@@ -72,9 +73,9 @@ def copy(b: Builder, node: fx.Node, like: View, x: View, non_blocking: bool = Fa
 # ATen's own `copy` and `*_scatter` clone the whole storage behind their argument, which for a
 # tensor in an arena is the arena. So these never go to ATen.
 _SCATTERS: dict[Any, Any] = {
-    aten.slice_scatter.default: aten.slice.Tensor,
-    aten.select_scatter.default: aten.select.int,
-    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.slice_scatter.default: GEOMETRY[aten.slice],
+    aten.select_scatter.default: GEOMETRY[aten.select],
+    aten.diagonal_scatter.default: GEOMETRY[aten.diagonal],
 }
 
 
@@ -96,26 +97,25 @@ def _scatter(b: Builder, base: View, patch: View, out: View, part: View) -> View
 @rule(*_SCATTERS)
 def scatter(b: Builder, node: fx.Node, base: View, patch: View, *args: Any, **kwargs: Any) -> View:
     out = b.like(base)
-    return _scatter(
-        b, base, patch, out, views.through(_SCATTERS[node.target], out, *args, **kwargs)
-    )
+    return _scatter(b, base, patch, out, _SCATTERS[node.target](out, *args, **kwargs))
 
 
 @rule(aten.as_strided_scatter.default)
 def scatter_strided(b: Builder, node: fx.Node, base: View, patch: View, *args: Any) -> View:
-    shape, strides, offset = (*args, None)[:3]
-    traced = node.all_input_nodes[0].meta["val"]
-    out = b.new(base.shape, base.dtype, traced.stride(), base.device)
-    return _scatter(b, base, patch, out, strided(out, traced, shape, strides, offset))
+    source, offset = node.all_input_nodes[0], (*node.args, None)[4]
+    shift = 0 if offset is None else b.number(offset - source.meta["val"].storage_offset())
+    traced = b.traced(source)
+    out = b.new(base.shape, base.dtype, traced.strides, base.device)
+    return _scatter(b, base, patch, out, strided(out, traced, args[0], args[1], shift))
 
 
 def _constant(b: Builder, node: fx.Node, value: Any) -> View | None:
-    result = node.meta["val"]
-    if result.device != b.device or result.dtype not in FLOATS or not result.numel():
+    result = b.traced(node)
+    if result.device != b.device or result.dtype not in FLOATS or not result.numel:
         return None
-    if isinstance(value, View) or not layouts.is_dense(result.shape, result.stride()):
+    if isinstance(value, View) or not layouts.is_dense(result.shape, result.strides):
         return None
-    out = b.new(result.shape, result.dtype, result.stride())
+    out = b.new(result.shape, result.dtype, result.strides)
     b.assign((out, varying(value)))
     return out
 
@@ -135,7 +135,7 @@ def select_backward(
         return None
     dim %= len(shape)
     spread = views.along(g, [d for d in range(len(shape)) if d != dim], len(shape))
-    chosen = apply("eq", index(dim), integer(at % shape[dim]))
+    chosen = apply("eq", index(dim), integer(at + shape[dim] if at < 0 else at))
     return b.map(where(chosen, term(spread), 0), g.dtype, shape)
 
 

@@ -33,15 +33,15 @@ _DRAW_MASK = OpKind(
 
 @rule(aten.native_dropout.default)
 def dropout(b: Builder, node: fx.Node, x: View, p: float, train: bool | None) -> Any:
-    traced_mask = node.meta["val"][1]
+    traced_mask = b.traced(node)[1]
     if not b.can_fuse(x) or train is False or not 0 < p <= 1:
         return None
     if p == 1:  # eager draws nothing
         return b.map(term(x) * 0, x.dtype), b.map(term(0), torch.bool, x.shape)
-    traced = library.as_traced(b, x, node.all_input_nodes[0].meta["val"])
-    mask = b.new(x.shape, torch.bool, traced_mask.stride())
+    traced = library.as_traced(b, x, b.traced(node.all_input_nodes[0]))
+    mask = b.new(x.shape, torch.bool, traced_mask.strides)
     b.call(_DRAW_MASK, (traced, p), mask)
-    if mask.numel == mask.storage.nbytes and bits.worth_packing(mask.numel):
+    if mask.numel == mask.storage.size and bits.worth_packing(mask.numel):
         # What is drawn cannot be drawn again, but this copy can be dropped and unpacked anew.
         copy = bits.unpack(b, bits.pack(b, mask.storage))
         mask = dataclasses.replace(mask, storage=copy)
@@ -60,7 +60,7 @@ def bernoulli(b: Builder, node: fx.Node, x: View, p: float, generator: Any = Non
     """`bernoulli_` draws in its tensor's layout. Its traced stand-in draws contiguously."""
     if generator is not None or library.written_as(node) == "bernoulli":
         return None
-    strides = layouts.dense_like(x.shape, node.all_input_nodes[0].meta["val"].stride())
+    strides = layouts.dense_like(x.shape, b.traced(node.all_input_nodes[0]).strides)
     return b.call(_DRAW, (p,), b.new(x.shape, x.dtype, strides, x.device))
 
 

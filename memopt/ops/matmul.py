@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from .. import compat
-from ..ir import Form, Measured, Op, OpKind, Place, Places, View, views
+from ..ir import Form, Measured, Op, OpKind, Place, Places, View, hint, views
 from ..ir import strides as layouts
 from .base import library
 from .base.builder import Builder
@@ -61,7 +61,8 @@ def affords_cublas(nodes: Sequence[fx.Node]) -> bool:
     """Whether a graph pays for cuBLAS's workspaces anyway, or is large enough to bear them."""
     values = (node.meta.get("val") for node in nodes)
     return any(node.target in _PRODUCTS for node in nodes) or any(
-        isinstance(value, torch.Tensor) and value.numel() * value.itemsize >= _DWARFS_CUBLAS
+        isinstance(value, torch.Tensor)
+        and compat.symbolic.example(value.numel()) * value.itemsize >= _DWARFS_CUBLAS
         for value in values
     )
 
@@ -141,9 +142,11 @@ def matmul(b: Builder, node: fx.Node, *operands: View, **scales: Any) -> View | 
     (m, k), n = left.shape, right.shape[1]
     if b.device.type != "cuda" or left.dtype.itemsize != 2 or not b.can_fuse(*operands):
         return None
-    if scales or any(each.shape != (n,) for each in bias) or m * k * n < _WORTH_PADDING:
+    if scales or any(each.shape != (n,) for each in bias) or hint(m * k * n) < _WORTH_PADDING:
         return None
-    if not any(size % _ALIGNMENT for size in (n, max(left.strides), max(right.strides))):
+    if not any(
+        size % _ALIGNMENT for size in (n, *(max(x.strides, key=hint) for x in (left, right)))
+    ):
         return None
     out = _with_aligned_rows(b, (m, n), left.dtype)
     args = (*bias, _aligned(b, left), _aligned(b, right))
@@ -160,7 +163,7 @@ def plain_product(b: Builder, node: fx.Node, left: View, right: View) -> View:
 @rule(aten.bmm.default)
 def shared_weights(b: Builder, node: fx.Node, left: View, right: View) -> View | None:
     """`matmul` expands the weights when its input's leading dimensions are transposed."""
-    order = [0, 1, 2] if left.strides[0] >= left.strides[1] else [1, 0, 2]
+    order = [0, 1, 2] if hint(left.strides[0]) >= hint(left.strides[1]) else [1, 0, 2]
     rows = views.reshaped(views.permute(left, *order), (-1, left.shape[2])) if left.numel else None
     if right.strides[0] or rows is None or not b.can_fuse(left, right):
         return None

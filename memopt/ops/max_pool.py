@@ -61,7 +61,7 @@ def forward(
         or max(math.prod(pair(each or 1)) for each in (window, step)) > MAX_WINDOW
     ):
         return None
-    shape = tuple(node.meta["val"][0].shape)
+    shape = b.traced(node)[0].shape
     strides = _layout(x)(shape)
     geometry = _Window(pair(window), pair(step or window), pair(padding))
     out, places = b.new(shape, x.dtype, strides), b.new(shape, torch.int8, strides)

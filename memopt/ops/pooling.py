@@ -31,7 +31,9 @@ def _window(b: Builder, x: View, window: Any, step: Any = (), padding: Any = 0, 
     if not b.can_fuse(x) or len(x.shape) != 4 or any(pair(padding)) or (*rest, None, None, None)[2]:
         return None
     height, width = pair(window)
-    tiles = pair(step or window) == (height, width) and not x.shape[2] % height + x.shape[3] % width
+    tiles = pair(step or window) == (height, width) and not (
+        x.shape[2] % height or x.shape[3] % width
+    )
     return (height, width) if tiles and height * width <= _LARGEST_WINDOW else None
 
 

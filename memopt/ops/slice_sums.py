@@ -47,7 +47,7 @@ def add_slices(b: Builder, node: fx.Node, x: Any, y: Any, alpha: Any = 1) -> Vie
         return None
     left, right, dim = first.whole, second.whole, first.dim
     starts = {
-        (v.offset - whole.offset) // max(1, whole.strides[dim])
+        (v.offset - whole.offset) // (whole.strides[dim] or 1)
         for v, whole in ((x, left), (y, right))
     }
     if len(starts) > 1 or not (left.strides[dim] and right.strides[dim]):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..ir import Form, Measured, Op, OpKind, Place, map_views, views, views_in
+from ..kernels.tiling import ceil_div
 from .base.builder import accumulator
 
 _PARTS = 4
@@ -17,16 +18,15 @@ _PARTS = 4
 
 @dataclass(frozen=True, eq=False)
 class _Sliced:
-    piece: Op  # the call on the first slice
+    piece: Op  # the call on the first slice, at the hints
     batched: frozenset[int]  # positions of arguments
-    size: int
     summed: frozenset[int]  # positions of results
 
     def __call__(self, *args: Any, out: Any, **kwargs: Any) -> None:
         outs = out if isinstance(out, tuple) else (out,)
         totals: dict[int, torch.Tensor] = {}
-        for start in range(0, len(args[0]), self.size):
-            rows = slice(start, start + self.size)
+        for start in range(0, len(args[0]), size := ceil_div(len(args[0]), _PARTS)):
+            rows = slice(start, start + size)
             part = [arg[rows] if at in self.batched else arg for at, arg in enumerate(args)]
             if self.piece.form is Form.FILLS:
                 self.piece.kind.run(*part, **kwargs, out=out[rows])
@@ -66,7 +66,7 @@ def _sliced(op: Op, size: int) -> _Sliced | None:
     args, results = map_views(
         (op.args, op.results), lambda v: views.narrow(v, 0, 0, size) if places.get(v) else v
     )
-    return _Sliced(dataclasses.replace(op, args=args, results=results), batched, size, summed)
+    return _Sliced(dataclasses.replace(op, args=args, results=results), batched, summed)
 
 
 def first_samples(op: Op, count: int) -> Op | None:
@@ -77,13 +77,16 @@ def first_samples(op: Op, count: int) -> Op | None:
 
 def in_slices(op: Op) -> Op | None:
     """The call on a quarter of the samples at a time, if it is known to treat them separately."""
-    if not op.kind.sliceable or (sliced := _sliced(op, -(-op.args[0].shape[0] // _PARTS))) is None:
+    if not op.kind.sliceable:
+        return None
+    plain = op.at_hints()
+    if (sliced := _sliced(plain, ceil_div(plain.args[0].shape[0], _PARTS))) is None:
         return None
     kind = OpKind(
         Form.FILLS,
         sliced,
         slices=_PARTS,
-        flops=lambda _: op.kind.flops(op),
+        flops=lambda _: op.kind.flops(plain),
         workspace=sliced.workspace,
     )
     return dataclasses.replace(op, kind=kind)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..ir import Form, OpKind, View
+from ..ir import Form, OpKind, View, hint
 from ..ir import strides as layouts
 from ..kernels.tiling import ceil_div
 from .base.builder import Builder
@@ -18,7 +18,7 @@ from .base.kinds import leading
 def applies(b: Builder, x: View, weight: View, how: Any) -> bool:
     few = x.shape[1] < 8 and x.dtype.itemsize <= 4 and how.groups == 1
     strided = min(how.stride) > 1 and how.dilation == (1, 1)
-    return b.device.type == "cuda" and few and strided and x.numel >= 1 << 18
+    return b.device.type == "cuda" and few and strided and hint(x.numel) >= 1 << 18
 
 
 def _cells(folded: torch.Tensor, channels: int, stride: Any) -> torch.Tensor:

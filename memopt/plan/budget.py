@@ -19,6 +19,8 @@ class Budget:
     fraction: float | None = None
     nbytes: int | None = None
     slowdown: float = 1.12  # with neither: the smallest plan within this of the fastest's time
+    largest_eager: int = 0  # at other sizes; a fraction is of this, if it is more
+    share: float = 1.0  # of the limit to aim for, which leaves larger inputs room
 
     @staticmethod
     def parse(budget: Any) -> "Budget":
@@ -44,7 +46,11 @@ class Budget:
         return math.isinf(self.slowdown)
 
     def limit(self, eager_bytes: int) -> int | None:
-        return self.nbytes if self.fraction is None else int(self.fraction * eager_bytes)
+        if self.fraction is not None:
+            return int(self.share * self.fraction * max(eager_bytes, self.largest_eager))
+        return (
+            self.nbytes if self.nbytes is None or self.share == 1 else int(self.share * self.nbytes)
+        )
 
 
 def _fraction(budget: Any) -> float | None:

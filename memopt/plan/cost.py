@@ -6,7 +6,7 @@ Times only rank plans against each other. They are never measured, so equal inpu
 import math
 from collections.abc import Sequence
 
-from ..ir import Form, Op
+from ..ir import Form, Op, hint
 from .machine import Machine
 
 
@@ -22,6 +22,12 @@ class Costs:
         self.cuda_graph_bytes, self.largest_trial = cuda_graph_bytes, largest_trial
         self._seconds: dict[Op, float] = {}
         self._workspace: dict[Op, int] = {}
+        self._at_hints: dict[Op, Op] = {}
+
+    def _plain(self, op: Op) -> Op:
+        if op not in self._at_hints:
+            self._at_hints[op] = op.at_hints()
+        return self._at_hints[op]
 
     def issuing_seconds(self, ops: Sequence[Op]) -> float:
         launch = self.roofline.launch / (10 if self.cuda_graph_bytes else 1)
@@ -33,11 +39,11 @@ class Costs:
         return max(working, issuing) + 0.05 * min(working, issuing)
 
     def in_triton(self, op: Op) -> bool:
-        return self.machine.triton and op.kind.in_triton(op)
+        return self.machine.triton and op.kind.in_triton(self._plain(op))
 
     def seconds(self, op: Op) -> float:
         if op not in self._seconds:
-            self._seconds[op] = self._estimate(op)
+            self._seconds[op] = self._estimate(self._plain(op))
         return self._seconds[op]
 
     def _estimate(self, op: Op) -> float:
@@ -60,8 +66,9 @@ class Costs:
 
     def workspace(self, op: Op) -> int:
         if op not in self._workspace:
-            found = 0 if self.in_triton(op) else op.kind.workspace(op, self._measured)
-            self._workspace[op] = max(op.kind.scratch(op), found)
+            plain = self._plain(op)
+            found = 0 if self.in_triton(op) else op.kind.workspace(plain, self._measured)
+            self._workspace[op] = max(op.kind.scratch(plain), found)
         return self._workspace[op]
 
     def _measured(self, op: Op) -> int | None:
@@ -70,4 +77,4 @@ class Costs:
 
 
 def operand_bytes(op: Op) -> int:
-    return sum(view.nbytes for view in op.operands)
+    return sum(hint(view.nbytes) for view in op.operands)

@@ -91,7 +91,7 @@ def _saved(timeline: Timeline) -> list[Life]:
 
 def _transfers(storage: Storage, writer: Op, stall: bool) -> list[Op]:
     """Start and finish of the way out, and of the way back; then a fetch that does not overlap."""
-    host = Storage(f"{storage.name}@host", storage.nbytes, _HOST)
+    host = Storage(f"{storage.name}@host", storage.size, _HOST)
     arriving = dataclasses.replace(storage)
 
     def op(kind: OpKind, reads: tuple[Storage, ...], *writes: Storage, **fields: Any) -> Op:

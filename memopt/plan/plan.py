@@ -27,6 +27,8 @@ class Plan:
     blocks: tuple[int, ...]  # that the allocator starts with, for all that is beside the arena
     waste_bytes: int  # reserved, beyond the most that is allocated
     triton: bool
+    alignment: int
+    order: tuple[tuple[int, int], ...]  # with symbolic sizes: pairs of a lower and an upper buffer
 
     def without_outputs(self) -> "Plan":
         """The same plan, with the peak of a caller who keeps only the loss."""

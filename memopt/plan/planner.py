@@ -110,7 +110,8 @@ def _wants_cuda_graphs(step: Step, plan: StepPlan, machine: Machine) -> bool:
     """Whether the host could not issue the plan's kernels as fast as the card runs them."""
     eager = eager_peak([call.eager_footprint for call in step.calls])
     possible = machine.card and machine.triton and step.policy.sharing != "none"
-    if not possible or eager < _WORTH_CUDA_GRAPHS:
+    symbolic = any(call.ours.full.symbolic for call in step.calls)
+    if symbolic or not possible or eager < _WORTH_CUDA_GRAPHS:
         return False
     costs, ops = Costs(machine), [i.op for each in plan.plans for i in each.schedule.instructions]
     return costs.issuing_seconds(ops) > _HOST_BOUND * sum(map(costs.seconds, ops))

@@ -77,6 +77,40 @@ def verify(plan: Plan) -> None:
             if instruction.op.form in (Form.RETURNS, Form.DELIVERS):
                 handed_over.add(life)
     _check_effects(plan)
+    if schedule.program.symbolic:
+        _check_order(plan)
+
+
+def _check_order(plan: Plan) -> None:
+    """Whatever the sizes, no two buffers that are in use together can overlap.
+
+    That is so if the order has one above the other, directly or through others, since each buffer
+    is as large as its tenants and starts where those below it end.
+    """
+    below, above = [0] * len(plan.buffers), [0] * len(plan.buffers)  # sets, as bits
+    for lower, upper in plan.order:
+        if above[upper] or lower == upper:
+            raise InvalidPlan(f"buffer {upper} is moved after another was stacked on it")
+        below[upper] |= below[lower] | 1 << lower
+        above[lower] |= 1 << upper
+    for lower, upper in reversed(plan.order):
+        above[lower] |= above[upper]
+    instructions = plan.schedule.instructions
+    home = {life: index for index, buffer in enumerate(plan.buffers) for life in buffer.tenants}
+    last_use = {life: now for now, each in enumerate(instructions) for life in each.reads.values()}
+    in_use = 0
+    for now, instruction in enumerate(instructions):
+        written = [life for life in instruction.writes.values() if life in home]
+        for life in written:
+            index = home[life]
+            if in_use & ~(below[index] | above[index] | 1 << index):
+                raise InvalidPlan(f"at some sizes {life} may overlap a tensor that is in use")
+            in_use |= 1 << index
+        for life in (*instruction.reads.values(), *written):
+            if life in home and last_use.get(life, now) == now:
+                in_use &= ~(1 << home[life])
+        for life in written:  # one may have taken over a buffer that was just given up
+            in_use |= (last_use.get(life, now) > now) << home[life]
 
 
 def _check_overwrite(

@@ -8,6 +8,7 @@ forms of the program with smaller tensors.
 
 from ..capture.joint import Joint
 from ..collector import collector_paused
+from ..compat.symbolic import Translator
 from ..ir import Program
 from .bit_masks import save_comparisons_as_bits
 from .fuse import fuse
@@ -16,6 +17,6 @@ from .lower import lower
 
 
 @collector_paused()  # it makes many small objects, and each sweep walks the whole fx graph
-def rewrite(joint: Joint) -> Program:
-    fused = inline(fuse(lower(joint).without_unused())).without_unused()
+def rewrite(joint: Joint, numbers: Translator) -> Program:
+    fused = inline(fuse(lower(joint, numbers).without_unused())).without_unused()
     return save_comparisons_as_bits(fused).without_unused()

@@ -48,7 +48,7 @@ def save_comparisons_as_bits(program: Program) -> Program:
             tests = {}
             for each in op.nest.statements:
                 out, test = each.out, only.get(each.target)
-                count = each.target.nbytes // out.dtype.itemsize
+                count = each.target.size // out.dtype.itemsize
                 whole = all(out.strides) and covers(op.nest.shape, out)
                 if test and test.dtype == out.dtype and whole and worth_packing(count):
                     mask = Ref(b.new((count,), torch.bool).storage, torch.bool, *out[2:])

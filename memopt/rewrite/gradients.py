@@ -22,7 +22,7 @@ class Gradients:
 
     def deliver_for(self, node: fx.Node) -> None:
         for index in self.gradient_of.get(node, ()):
-            gradient = self.interface.own(self.b.values[node], self.joint.inputs[index].meta["val"])
+            gradient = self.interface.own(self.b.values[node], self.joint.inputs[index])
             self.deliver(Receiver(True, index), gradient, ())
 
     def deliver(self, receiver: Receiver, gradient: View, then: tuple[Storage, ...]) -> None:

@@ -19,7 +19,7 @@ class Interface:
     def __init__(self, b: Builder, joint: Joint, phases: Phases, rewrite: bool) -> None:
         self.b, self.joint, self.phases, self.rewrite = b, joint, phases, rewrite
         self.claimed: set[Storage] = set()  # no further result may be given out in these
-        self.stands_for: dict[Storage, torch.UntypedStorage] = {}  # of outputs, in eager
+        self.stands_for: dict[Storage, Storage] = {}  # of outputs, in eager
 
     def protect_mutated_inputs(self) -> None:
         """Copy the old value of an input that is needed after the new one is written."""
@@ -60,41 +60,39 @@ class Interface:
         homes: dict[fx.Node, View] = {}
         outputs = []
         for node in self.joint.outputs:
-            base, traced = root(node), node.meta["val"]
+            base = root(node)
             if sharers[base] == 1 or not self.rewrite:
-                outputs.append(self.own(self.b.values[node], traced, share=True))
+                outputs.append(self.own(self.b.values[node], node, share=True))
                 continue
-            whole = base.meta["val"]
+            whole, traced, fake = self.b.traced(base), self.b.traced(node), node.meta["val"]
             if base not in homes:
-                homes[base] = self.own(self.b.values[base], whole, share=True)
-            moved = not layouts.same_layout(whole.shape, homes[base].strides, whole.stride())
-            if moved or traced.dtype != whole.dtype or traced.is_conj() or traced.is_neg():
+                homes[base] = self.own(self.b.values[base], base, share=True)
+            moved = not layouts.same_layout(whole.shape, homes[base].strides, whole.strides)
+            if moved or traced.dtype != whole.dtype or fake.is_conj() or fake.is_neg():
                 raise Unsupported("the graph returns a tensor that reinterprets another's memory")
-            shift = traced.storage_offset() - whole.storage_offset()
-            outputs.append(views.restride(homes[base], traced.shape, traced.stride(), shift))
+            shift = self.b.offset_from(node, base)
+            outputs.append(views.restride(homes[base], traced.shape, traced.strides, shift))
         return outputs
 
-    def own(self, view: View, traced: torch.Tensor, share: bool = False) -> View:
+    def own(self, view: View, node: fx.Node, share: bool = False) -> View:
         """A tensor for the caller to keep: in eager's layout, and in memory of its own."""
-        b, strides = self.b, traced.stride()
+        b, strides = self.b, self.b.traced(node).strides
         if not self.rewrite:
             return view
         # Rules drop copies, but results that eager keeps apart must not share memory.
-        home = traced.untyped_storage()
+        home = b.traced(node).storage
         if share and self.stands_for.setdefault(view.storage, home) is not home:
             view = b.copy(view, b.like(view))
         as_traced = share and layouts.same_layout(view.shape, view.strides, strides)
-        if as_traced and (view.storage not in b.inputs or _aliases_input(traced, self.joint)):
+        if as_traced and (view.storage not in b.inputs or self._is_input(home)):
             return views.restride(view, view.shape, strides)
         strides = layouts.dense_like(view.shape, strides)
-        whole = view.nbytes == view.storage.nbytes
+        whole = view.nbytes == view.storage.size
         free = view.storage not in self.claimed and view.storage not in b.inputs
         if not (whole and free and layouts.same_layout(view.shape, view.strides, strides)):
             view = b.copy(view, b.new(view.shape, view.dtype, strides, view.device))
         self.claimed.add(view.storage)
         return views.restride(view, view.shape, strides)
 
-
-def _aliases_input(traced: torch.Tensor, joint: Joint) -> bool:
-    storage = traced.untyped_storage()
-    return any(node.meta["val"].untyped_storage() is storage for node in joint.inputs)
+    def _is_input(self, home: Storage) -> bool:
+        return any(self.b.traced(node).storage is home for node in self.joint.inputs)

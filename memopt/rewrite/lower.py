@@ -8,6 +8,7 @@ from torch import fx
 
 from .. import compat
 from ..capture.joint import Joint
+from ..compat.symbolic import Translator
 from ..errors import Unsupported
 from ..ir import Form, OpKind, Program, View
 from ..ir import strides as layouts
@@ -22,16 +23,17 @@ from .phases import Phases, root
 _SMALLEST_TABLE = 64 << 20
 
 
-def lower(joint: Joint, rewrite: bool = True) -> Program:
+def lower(joint: Joint, numbers: Translator, rewrite: bool = True) -> Program:
     """Without `rewrite` the program is eager's own sequence of operators."""
     with compat.autograd.without_autocast():
-        return _Lowering(joint, rewrite).program()
+        return _Lowering(joint, numbers, rewrite).program()
 
 
 class _Lowering:
-    def __init__(self, joint: Joint, rewrite: bool) -> None:
+    def __init__(self, joint: Joint, numbers: Translator, rewrite: bool) -> None:
         self.joint, self.rewrite, self.phases = joint, rewrite, Phases(joint)
-        self.b = Builder(joint.device)
+        self.b = Builder(joint.device, numbers)
+        self.symbols = numbers.symbols
         self.b.affords_cublas = matmul.affords_cublas(self.phases.forward + self.phases.backward)
         self.interface = Interface(self.b, joint, self.phases, rewrite)
         self.gradients = Gradients(self.interface)
@@ -55,6 +57,7 @@ class _Lowering:
             resident=frozenset(inputs[index].storage for index in joint.parameters | joint.buffers),
             eager_saves=frozenset(saves),
             tables=frozenset(view.storage for view in inputs if view.storage.nbytes > table),
+            symbols=self.symbols,
         )
 
     def forward(self) -> tuple[list[View], list[View]]:
@@ -85,12 +88,12 @@ class _Lowering:
             gradients.deliver_for(node)
 
     def placeholder(self, node: fx.Node, strides: tuple[int, ...] | None = None) -> View:
-        value = node.meta["val"]
+        value = self.b.traced(node)
         if strides is None:
-            strides = value.stride()
+            strides = value.strides
         elif not layouts.is_dense(value.shape, strides):
             # The output may overlap itself, as `unfold`'s does; its gradient must not.
-            strides = layouts.dense_like(value.shape, value.stride())
+            strides = layouts.dense_like(value.shape, value.strides)
         self.b.values[node] = self.b.new(value.shape, value.dtype, strides, value.device)
         return self.b.values[node]
 
@@ -102,7 +105,9 @@ class _Lowering:
         b.adds = getattr(op, "overloadpacket", None) is torch.ops.aten.add
         recompute = "RECOMPUTE" in str(node.meta.get("recompute"))
         b.checkpointed = recompute * (1 + node.meta.get("ac_graph_id", 0))
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.b.values.__getitem__)
+        args, kwargs = fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda x: b.values[x] if type(x) is fx.Node else b.number(x)
+        )
         self.b.values[node] = self.evaluate(node, args, kwargs)
 
     def evaluate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:

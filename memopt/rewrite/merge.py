@@ -7,7 +7,7 @@ to (B, T, H, D/H).
 
 import math
 
-from ..ir import Nest, Ref
+from ..ir import Nest, Ref, at_hints, hint
 from ..ir.loops import remap
 from ..ir.strides import Dims
 from ..kernels.tiling import choose_splits
@@ -20,16 +20,16 @@ _LONG_ROW = 512
 def covers(shape: Dims, ref: Ref) -> bool:
     """Whether the ref visits every element of its storage, once apart from broadcasting."""
     step = 1
-    for stride, size in sorted((s, n) for s, n in zip(ref.strides, shape) if s):
+    for stride, size in sorted(((s, n) for s, n in zip(ref.strides, shape) if s), key=at_hints):
         if stride != step:
             return False
         step *= size
-    return ref.storage is not None and step * ref.dtype.itemsize == ref.storage.nbytes
+    return ref.storage is not None and step * ref.dtype.itemsize == ref.storage.size
 
 
 def _inner_first(link: Ref, varying: bool) -> list[int]:
     dims = [dim for dim, stride in enumerate(link.strides) if bool(stride) == varying]
-    return sorted(dims, key=lambda dim: (link.strides[dim], -dim))
+    return sorted(dims, key=lambda dim: (hint(link.strides[dim]), -dim))
 
 
 def _pair_up(
@@ -41,8 +41,8 @@ def _pair_up(
     a_inner = b_inner = 1
     while i < len(a_dims) and j < len(b_dims):
         a_left, b_left = a[a_dims[i]] // a_inner, b[b_dims[j]] // b_inner
-        size = min(a_left, b_left)
-        if max(a_left, b_left) % size:
+        size = min(a_left, b_left, key=hint)
+        if a_left % size or b_left % size:
             return None
         pieces.append((a_dims[i], a_inner, b_dims[j], b_inner, size))
         i, a_inner = (i + 1, 1) if size == a_left else (i, a_inner * size)
@@ -64,7 +64,7 @@ def merge(first: Nest, first_link: Ref, second: Nest, second_link: Ref) -> Nest 
     if pieces is None or rest is None:
         return None
 
-    pieces = sorted(pieces + rest, key=lambda piece: (piece[0], -piece[1]))
+    pieces = sorted(pieces + rest, key=lambda piece: (piece[0], -hint(piece[1])))
     shape = tuple(piece[4] for piece in pieces)
     statements = first.statements
     if shape != first.shape:
@@ -82,13 +82,11 @@ def _gathers(nest: Nest) -> bool:
     Such a kernel reaches a fifth of the bandwidth, so a transposing copy is better by itself.
     """
     across = {d for s in nest.statements if s.reduce and not s.splits for d in s.out.constant_dims}
-    if math.prod(nest.shape[dim] for dim in across) < _LONG_ROW:
+    if hint(math.prod(nest.shape[dim] for dim in across)) < _LONG_ROW:
         return False
-    refs = (ref for s in nest.statements for ref in (s.out, *s.inputs))
-    return any(
-        ref.storage is not None and 0 < min(ref.strides) < min(ref.strides[d] for d in across)
-        for ref in refs
-    )
+    refs = (ref for s in nest.statements for ref in (s.out, *s.inputs) if ref.storage is not None)
+    layouts = (at_hints(ref.strides) for ref in refs)
+    return any(0 < min(strides) < min(strides[d] for d in across) for strides in layouts)
 
 
 def _is_one_kernel(nest: Nest) -> bool:
@@ -115,5 +113,5 @@ def _is_one_kernel(nest: Nest) -> bool:
         (cols,), ((rows, splits),) = across, down
         height, width = (math.prod(nest.shape[dim] for dim in dims) for dims in (rows, cols))
         batch = math.prod(nest.shape) // height // width
-        return not cols & rows and splits >= choose_splits(max(1, batch), height, width, True)
+        return not cols & rows and splits >= choose_splits(max(1, hint(batch)), height, width, True)
     return True

@@ -151,11 +151,13 @@ class Backward:
         forward, executable = self.forward, self.forward.executable
         pattern, last = self._pattern(frozenset(tangents), bypassed)
         if last and pattern == executable.pattern:
-            code = executable.code.backward(left.given, left.outside, left.arena, tangents)
+            given, outside, arena = left.given, left.outside, left.arena
         else:
-            given = [*left.given, *executable.saved_tensors(left.outside, left.arena)]
-            executable = forward.owner.rereading(executable, pattern)
-            code = executable.code.backward(given, [], None, tangents)
+            saved = executable.saved_tensors(left.outside, left.arena, forward.values)
+            given, outside, arena = [*left.given, *saved], [], None
+            executable = forward.owner.rereading(executable, pattern, forward.values)
+        sized = executable.sized(forward.values)
+        code = executable.code.backward(given, sized, outside, arena, tangents)
         # Without hooks no code of the user's runs between the stages, so one check serves all.
         hooked = any(map(compat.autograd.has_gradient_hooks, recording.inputs))
         hooked = hooked or any(watched() for watched in forward.watchers.values())

@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import compat
-from ..ir import Storage, View
+from ..ir import Storage, Values, View
 from ..kernels import launch
 from ..plan.plan import Plan
 from . import arena
 from .cuda_graphs import CudaGraphs
-from .instructions import InstructionWriter, arena_name, dtype_written
+from .instructions import InstructionWriter, Offset, arena_name, dtype_written
 
 
 class Saved(NamedTuple):
@@ -23,7 +23,7 @@ class Saved(NamedTuple):
 
     holds: View
     slot: int | None
-    offset: int
+    offset: Offset
 
 
 class Writer(InstructionWriter):
@@ -66,6 +66,8 @@ class Writer(InstructionWriter):
     def function(self, header: str, first: list[str]) -> str:
         start = [f"{arena_name(d)} = arena.view({self.constant(d)})" for d in self.dtypes]
         start = [*first, *start, "base = arena.data_ptr()"] if self.arena_bytes else []
+        if self.symbolic:
+            start[:0] = ["n, fit = sized", "at = fit.offsets"]
         if self.direct:
             start.append(f"stream = raw_stream({self.device.index})")
         text = "".join(f"    {line}\n" for line in (*start, *self.lines))
@@ -73,8 +75,10 @@ class Writer(InstructionWriter):
         return f"def {header}:\n{text}\n"
 
     def opening(self) -> list[str]:
-        blocks = () if self.in_backward else self.plan.blocks
-        lines = [f"if arena is None: arena = lease({self.arena_bytes}, device, {blocks})"]
+        nbytes, blocks = self.arena_bytes, self.plan.blocks
+        needs = ("fit.arena_bytes", "fit.blocks") if self.symbolic else (nbytes, blocks)
+        beside = () if self.in_backward else needs[1]
+        lines = [f"if arena is None: arena = lease({needs[0]}, device, {beside})"]
         if self.stretches:
             lines.append(f"replays = cuda_graphs.find(given, arena, {not self.in_backward})")
         return lines
@@ -121,14 +125,14 @@ class Writer(InstructionWriter):
         kept_arena = "arena" if self.plan.keeps_arena() else None
         self.lines.append(f"return [{outputs}], [{', '.join(names)}], {kept_arena}")
         self.resume = [f"[{', '.join(names)}] = saved", "saved.clear()"]
-        return self.function("forward(given, arena=None)", self.opening())
+        return self.function("forward(given, sized, arena=None)", self.opening())
 
     def backward(self) -> str:
         schedule = self.plan.schedule
         self.lines, self.in_backward, self.moved_inputs = self.resume, True, self.snapshots
         self.instructions(schedule.boundary + 1, len(schedule.instructions))
         self.lines += ["return", "yield"]
-        return self.function("backward(given, saved, arena, tangents)", self.opening())
+        return self.function("backward(given, sized, saved, arena, tangents)", self.opening())
 
     def source(self) -> str:
         return self.forward() + self.backward() + "".join(self.definitions)
@@ -136,7 +140,8 @@ class Writer(InstructionWriter):
 
 def source(plan: Plan, kernels: bool = False) -> str:
     """The Python that runs a plan, for reading. With `kernels`, their Triton source follows."""
-    text = Writer(plan, plan.schedule.program.inputs).source()
+    writer = Writer(plan, plan.schedule.program.inputs)
+    text = writer.source() + writer.formulas.source() * writer.symbolic
     ops = (
         each.op
         for each in plan.schedule.instructions
@@ -151,6 +156,7 @@ class Code(NamedTuple):
     backward: Callable[..., Any]
     saved: Mapping[Storage, Saved]
     cuda_graphs: CudaGraphs
+    table: Callable[[Values], list[Any]]
 
 
 def generate(plan: Plan, given: Sequence[View]) -> Code:
@@ -164,7 +170,9 @@ def generate(plan: Plan, given: Sequence[View]) -> Code:
     names = writer.names | {"cuda_graphs": weakref.proxy(cuda_graphs)}
     if writer.launches:
         launch.preload(writer.launches.values(), device.index)
-        names |= {name: launch.bind(each, device.index) for name, each in writer.launches.items()}
+        bind = launch.bind_open if writer.symbolic else launch.bind
+        names |= {name: bind(each, device.index) for name, each in writer.launches.items()}
     exec(compile(text, "<memopt plan>", "exec"), names)
     cuda_graphs.stretches = [names[f"stretch{number}"] for number in range(len(plan.stretches))]
-    return Code(names.pop("forward"), names.pop("backward"), writer.saved, cuda_graphs)
+    functions = names.pop("forward"), names.pop("backward")
+    return Code(*functions, writer.saved, cuda_graphs, writer.formulas.compiled())

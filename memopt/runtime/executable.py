@@ -1,19 +1,26 @@
 """A verified plan, ready to run."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from .. import compat
-from ..ir import Pattern
+from ..ir import Pattern, Values
+from ..ir.formulas import formula
 from ..plan.plan import Plan
+from ..plan.resize import Fit, Resizer
 from ..plan.verify import verify
 from ..streams import on_device
 from . import codegen
 from .fingerprints import Fingerprinter
+from .instructions import Stacked
 from .watch import Reads, reads_by_delivery
+
+_REMEMBERED = 64  # sizes
+_Result = TypeVar("_Result")
 
 
 @contextlib.contextmanager
@@ -28,6 +35,7 @@ class Executable:
         """A backward by itself is given, after the inputs, what its `forward` saved."""
         verify(plan)
         program = plan.schedule.program
+        program.symbols.guards.update(dict.fromkeys(program.guards))
         self.plan, self.pattern, self.device = plan, pattern, program.device
         saved = [each.holds for each in forward.code.saved.values()] if forward else []
         outputs = (forward.plan if forward else plan).schedule.program.outputs
@@ -39,25 +47,44 @@ class Executable:
         self.mutated = [self.positions[storage] for storage in program.mutated]
         numbered = list(enumerate(program.outputs))
         self.saved_outputs = [(at, v) for at, v in numbered if v.storage in self.code.saved]
-        self.views_of_inputs = [(at, v) for at, v in numbered if v.storage in self.positions]
+        views = tuple((at, v) for at, v in numbered if v.storage in self.positions)
+        self._views_of_inputs = formula(program.symbols, views)
+        sizes = tuple(each.holds.storage.size for each in self.code.saved.values())
+        self._saved_sizes = formula(program.symbols, sizes)
+        self.fit = _remembering(Resizer(plan)) if program.symbolic else None
+        self.saved_bytes = plan.saved_bytes()
+        self._table = _remembering(self.code.table)
         watched = [*(view for _, view in self.saved_outputs), *program.inputs]
         self.fingerprinter = Fingerprinter(watched, self.device, plan.triton)
 
-    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any], Any]:
+    def sized(self, values: Values) -> tuple[list[Any], Fit] | None:
+        """What the code needs to know of a call's sizes."""
+        return (self._table(values), self.fit(values)) if self.fit else None
+
+    def forward(
+        self, inputs: Sequence[torch.Tensor], values: Values
+    ) -> tuple[list[Any], list[Any], Any]:
         """The outputs, what is saved outside the arena, and the arena if more is saved there."""
         with plain_execution(self.device):
-            result = self.code.forward(inputs)
-        for index, view in self.views_of_inputs:  # made here, to share their versions
+            result = self.code.forward(inputs, self.sized(values))
+        for index, view in self._views_of_inputs(values):  # made here, to share their versions
             given = inputs[self.positions[view.storage]].detach()
             offset = given.storage_offset() + view.offset
             result[0][index] = given.as_strided(view.shape, view.strides, offset)
         return result
 
-    def saved_tensors(self, outside: list[Any], arena: torch.Tensor) -> list[torch.Tensor]:
+    def saved_tensors(
+        self, outside: list[Any], arena: torch.Tensor, values: Values
+    ) -> list[torch.Tensor]:
         """One tensor for each of `code.saved`."""
-        return [
-            arena[offset : offset + holds.storage.nbytes].view(holds.dtype)
-            if slot is None
-            else outside[slot]
-            for holds, slot, offset in self.code.saved.values()
-        ]
+        offsets, tensors = self.fit(values).offsets if self.fit else [], []
+        for (holds, slot, at), size in zip(self.code.saved.values(), self._saved_sizes(values)):
+            start = offsets[at.buffer] if isinstance(at, Stacked) else at
+            tensors.append(
+                arena[start : start + size].view(holds.dtype) if slot is None else outside[slot]
+            )
+        return tensors
+
+
+def _remembering(function: Callable[[Values], _Result]) -> Callable[[Values], _Result]:
+    return functools.lru_cache(_REMEMBERED)(function)

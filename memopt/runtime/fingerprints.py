@@ -1,12 +1,13 @@
 """Take fingerprints of tensors without waiting for the device."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from .. import compat, streams
-from ..ir import Storage, View
+from ..ir import Storage, View, is_symbolic
 from ..ir import strides as layouts
 from ..kernels import fingerprint, launch
 
@@ -22,20 +23,21 @@ class Fingerprinter:
         self._ways: dict[frozenset[Storage], list[tuple[list[Storage], Callable[..., Any]]]] = {}
 
     def _fits_the_kernel(self, view: View) -> bool:
-        words = view.nbytes == view.storage.nbytes and not view.nbytes % 4
+        words = view.nbytes == view.storage.size and not view.nbytes % 4
         here = self.triton and view.device == self.device
         return here and words and layouts.is_dense(view.shape, view.strides)
 
     def _ways_for(self, storages: frozenset[Storage]) -> list[tuple[list[Storage], Any]]:
         """Groups, each with the function that gives a vector of their fingerprints."""
-        groups: dict[torch.device | None, list[Storage]] = {}
+        groups: dict[torch.device | bool, list[Storage]] = {}
         for storage, view in self.views.items():
             if storage in storages and view.numel:
-                groups.setdefault(None if self._fits_the_kernel(view) else view.device, []).append(
-                    storage
-                )
+                # Those of fixed size are apart, so that their long table is made only once.
+                key = is_symbolic(storage.size) if self._fits_the_kernel(view) else view.device
+                groups.setdefault(key, []).append(storage)
         return [
-            (g, _in_pytorch if slow else _in_triton(g, self.device)) for slow, g in groups.items()
+            (group, _in_triton(self.device) if isinstance(key, bool) else _in_pytorch)
+            for key, group in groups.items()
         ]
 
     def __call__(
@@ -62,14 +64,23 @@ def _in_pytorch(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack([fingerprint.reference(tensor) for tensor in tensors])
 
 
-def _in_triton(storages: list[Storage], device: torch.device) -> Callable[..., torch.Tensor]:
-    blocks = fingerprint.blocks([storage.nbytes for storage in storages]).to(device)
-    start = launch.bind(fingerprint.launch(len(storages), len(blocks)), device.index)
+def _in_triton(device: torch.device) -> Callable[..., torch.Tensor]:
+    start = launch.bind_open(fingerprint.launch(1, 1), device.index)
+
+    def uploaded(table: torch.Tensor) -> torch.Tensor:
+        return table.pin_memory().to(device, non_blocking=True)
+
+    @functools.lru_cache(1)
+    def blocks_for(sizes: tuple[int, ...], stream: int) -> torch.Tensor:
+        return uploaded(fingerprint.blocks(sizes))
 
     def take(tensors: list[torch.Tensor]) -> torch.Tensor:
         tensors = [each.clone() if each.data_ptr() % 4 else each for each in tensors]
-        table = fingerprint.table(tensors).pin_memory().to(device, non_blocking=True)
-        start(compat.cuda.raw_stream(device.index), table.data_ptr(), blocks.data_ptr())
+        stream = compat.cuda.raw_stream(device.index)
+        blocks = blocks_for(tuple([each.nbytes for each in tensors]), stream)
+        table = uploaded(fingerprint.table(tensors))
+        sizes = launch.sizes(fingerprint.launch(len(tensors), len(blocks)))
+        start(sizes, stream, table.data_ptr(), blocks.data_ptr())
         return table[: len(tensors)]
 
     return take

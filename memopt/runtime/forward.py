@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .. import compat
-from ..ir import Pattern, Program
+from ..ir import Pattern, Program, Values
 from ..ir.strides import extent
 from .executable import Executable, plain_execution
 from .rerun import Recording, Rerun
@@ -22,7 +22,7 @@ class Owner(Protocol):
     topology: Topology
     rerun: Rerun
 
-    def rereading(self, forward: Executable, pattern: Pattern) -> Executable: ...
+    def rereading(self, forward: Executable, pattern: Pattern, values: Values) -> Executable: ...
     def saw(self, pattern: Pattern) -> None: ...
     def saw_outputs(self, kept: bool) -> None: ...
     def ran_eagerly(self, reason: str) -> None: ...
@@ -41,16 +41,16 @@ class Forward:
     """It lives as long as the autograd nodes of its outputs."""
 
     def __init__(
-        self, owner: Owner, executable: Executable, inputs: Sequence[torch.Tensor]
+        self, owner: Owner, executable: Executable, inputs: Sequence[torch.Tensor], values: Values
     ) -> None:
-        self.owner, self.executable = owner, executable
+        self.owner, self.executable, self.values = owner, executable, values
         self.stage_nodes: dict[int, weakref.ref[Any]] = {}
         self.exit_nodes: dict[int, weakref.ref[Any]] = {}
         self.watchers: dict[int, Callable[[], bool]] = {}  # by feature: is its gradient wanted?
         self.spent: set[int] = set()  # stages that ran without `retain_graph`
 
-        self.recording: Recording | None = owner.rerun.record(inputs)
-        self.outputs, outside, arena = executable.forward(inputs)
+        self.recording: Recording | None = owner.rerun.record(inputs, values)
+        self.outputs, outside, arena = executable.forward(inputs, values)
         self.left: Left | None = self._left(inputs, outside, arena)
         share = executable.plan.outputs_share
         # Those that matter to the peak; a loss is always kept.

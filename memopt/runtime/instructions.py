@@ -1,7 +1,7 @@
 """Write one instruction of a plan as lines of Python.
 
 Arena tensors are addresses, made into views only for ATen. The rest are variables, deleted at their
-last use.
+last use. Whatever depends on symbolic sizes is an entry of the table `n`, and buffers start `at`.
 """
 
 import dataclasses
@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import compat
-from ..ir import Form, Instruction, Lifetime, Op, Storage, View
+from ..ir import Form, Instruction, Lifetime, Op, Storage, View, varies
 from ..ir import strides as layouts
+from ..ir.formulas import Formulas
 from ..kernels import launch
 from ..plan.plan import Plan
 
@@ -21,6 +22,16 @@ from ..plan.plan import Plan
 class Variable(NamedTuple):
     name: str
     holds: View  # what the tensor in it looks like; other views are made from it
+
+
+@dataclasses.dataclass(frozen=True)
+class Stacked:
+    """The offset of a buffer, where that depends on the call's sizes."""
+
+    buffer: int
+
+
+Offset = int | Stacked
 
 
 def conform(tensor: torch.Tensor | None, view: View) -> torch.Tensor | None:
@@ -50,7 +61,13 @@ class InstructionWriter:
         self.plan, self.device = plan, plan.schedule.program.device
         self.direct = plan.triton and self.device.type == "cuda" and not launch.interpreting()
         self.given = {v.storage: Variable(f"given[{i}]", v) for i, v in enumerate(given)}
-        self.offsets = {t: buffer.offset for buffer in plan.buffers for t in buffer.tenants}
+        self.symbolic = plan.schedule.program.symbolic
+        self.formulas = Formulas(plan.schedule.program.symbols)
+        self.offsets: dict[Lifetime, Offset] = {
+            life: Stacked(index) if self.symbolic else buffer.offset
+            for index, buffer in enumerate(plan.buffers)
+            for life in buffer.tenants
+        }
         self.moved_inputs: dict[Storage, int] = {}  # now read from a copy in the arena
         self.variables: dict[Lifetime, Variable] = {}
         self.names: dict[str, Any] = {"empty": torch.empty, "conform": conform}
@@ -65,8 +82,21 @@ class InstructionWriter:
             self.last_use |= dict.fromkeys(instruction.reads.values(), now)
         self.tangent_of = {v.storage: i for i, v in schedule.program.tangents.items()}
 
+    def number(self, value: Any) -> str:
+        """Of a number, or a tuple of them."""
+        return self.constant(value) if self.symbolic and varies(value) else repr(value)
+
+    def shifted(self, home: Offset, shift: int, unit: int = 1) -> str:
+        """A place in the arena, in units of so many bytes."""
+        if isinstance(home, int):
+            return repr(home // unit + shift)
+        start = f"at[{home.buffer}]" + f" // {unit}" * (unit > 1)
+        return start if shift == 0 else f"{start} + {self.number(shift)}"
+
     def constant(self, value: Any) -> str:
         """A name by which the code can use a value."""
+        if self.symbolic and varies(value):
+            return f"n[{self.formulas.add(value)}]"
         word = (
             re.sub(r"\W.*|^_+", "", getattr(value, "__name__", "")) or type(value).__name__.lower()
         )
@@ -81,7 +111,7 @@ class InstructionWriter:
             return "(" + "".join(self.argument(item) + ", " for item in value) + ")"
         return repr(value) if value is None or type(value) in (bool, int) else self.constant(value)
 
-    def home(self, storage: Storage) -> Variable | int:
+    def home(self, storage: Storage) -> Variable | Offset:
         life = self.current.writes.get(storage) or self.current.reads.get(storage)
         if storage in self.moved_inputs:
             return self.moved_inputs[storage]
@@ -91,25 +121,25 @@ class InstructionWriter:
 
     def tensor(self, view: View) -> str:
         home = self.home(view.storage)
-        geometry = f"{view.shape}, {view.strides}"
-        if isinstance(home, int):
+        geometry = f"{self.number(view.shape)}, {self.number(view.strides)}"
+        if not isinstance(home, Variable):
             self.dtypes.add(view.dtype)
-            offset = home // view.dtype.itemsize + view.offset
+            offset = self.shifted(home, view.offset, view.dtype.itemsize)
             return f"{arena_name(view.dtype)}.as_strided({geometry}, {offset})"
         name, holds = home
         if view.dtype != holds.dtype:
-            size = holds.storage.nbytes // holds.dtype.itemsize
+            size = self.number(holds.storage.size // holds.dtype.itemsize)
             name = f"{name}.as_strided(({size},), (1,)).view({self.constant(view.dtype)})"
         elif (view.shape, view.strides, view.offset) == (holds.shape, holds.strides, 0):
             return name
-        shift = f", {name}.storage_offset() + {view.offset}" if view.offset else ""
+        shift = f", {name}.storage_offset() + {self.number(view.offset)}" * (view.offset != 0)
         return f"{name}.as_strided({geometry}{shift})"
 
     def pointer(self, view: View) -> str:
         home, shift = self.home(view.storage), view.offset * view.dtype.itemsize
-        if isinstance(home, int):
-            return f"base + {home + shift}"
-        return f"{home.name}.data_ptr()" + (f" + {shift}" if shift else "")
+        if not isinstance(home, Variable):
+            return f"base + {self.shifted(home, shift)}"
+        return f"{home.name}.data_ptr()" + f" + {self.number(shift)}" * (shift != 0)
 
     def allocate(self) -> None:
         for storage, life in self.current.writes.items():
@@ -121,8 +151,8 @@ class InstructionWriter:
                 continue
             holds = storage.flat(dtype_written(self.current.op, storage))
             dtype, device = self.constant(holds.dtype), self.constant(storage.device)
-            name = self.declare(life, holds)
-            self.lines.append(f"{name} = empty({holds.numel}, dtype={dtype}, device={device})")
+            name, count = self.declare(life, holds), self.number(holds.numel)
+            self.lines.append(f"{name} = empty({count}, dtype={dtype}, device={device})")
 
     def declare(self, life: Lifetime, holds: View) -> str:
         self.variables[life] = Variable(f"t{len(self.variables)}", holds)
@@ -146,7 +176,7 @@ class InstructionWriter:
         for name, view in zip(names, results):
             life = view and self.current.writes[view.storage]
             if view and life and self.last_use[life] > life.start:
-                differs = f"{name} is None or {name}.stride() != {view.strides}"
+                differs = f"{name} is None or {name}.stride() != {self.number(view.strides)}"
                 self.lines.append(f"if {differs}: {name} = conform({name}, {self.constant(view)})")
 
     def kernel(self) -> None:
@@ -154,7 +184,8 @@ class InstructionWriter:
         if self.direct and self.current.in_triton:
             name = f"kernel{len(self.launches)}"
             self.launches[name] = kernel.launch()
-            self.lines.append(f"{name}(stream, {', '.join(self.pointer(v) for v in views)})")
+            sizes = [self.constant(launch.sizes(self.launches[name]))] if self.symbolic else []
+            self.lines.append(f"{name}({', '.join([*sizes, 'stream', *map(self.pointer, views)])})")
             return
         tensors = ", ".join(self.tensor(view) for view in views)
         if self.current.in_triton:
@@ -162,7 +193,7 @@ class InstructionWriter:
                 f"{self.constant(launch.run)}({self.constant(kernel.launch())}, {tensors})"
             )
         else:
-            self.lines.append(f"{self.constant(kernel.reference)}({tensors})")
+            self.lines.append(f"{self.constant(kernel)}.reference({tensors})")
 
     def fetch_tangents(self) -> None:
         for storage, life in self.current.reads.items():

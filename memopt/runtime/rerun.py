@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import compat
-from ..ir import SNAPSHOT_BYTES, Program
+from ..ir import SNAPSHOT_BYTES, Program, Values
 
 _BACKENDS = {
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
@@ -20,6 +20,7 @@ _BACKENDS = {
 
 class Recording(NamedTuple):
     inputs: list[torch.Tensor]
+    values: Values
     versions: list[int]
     random_state: tuple[torch.Tensor, torch.Tensor | None] | None
     attention: list[SDPBackend]  # those allowed; only the math one has a second derivative
@@ -43,7 +44,7 @@ class Rerun:
         self.inert = {positions[s] for s in mutated - useful}
         self.copied = {positions[s] for s in mutated & useful if s.nbytes <= SNAPSHOT_BYTES}
 
-    def record(self, inputs: Sequence[torch.Tensor]) -> Recording:
+    def record(self, inputs: Sequence[torch.Tensor], values: Values) -> Recording:
         kept = list(inputs)
         for index in self.copied:
             kept[index] = kept[index].detach().clone()
@@ -53,7 +54,7 @@ class Rerun:
             state = torch.get_rng_state(), torch.cuda.get_rng_state(self.device) if cuda else None
         attention = [backend for backend, enabled in _BACKENDS.items() if enabled()]
         return Recording(
-            kept, [compat.tensors.version(tensor) for tensor in kept], state, attention
+            kept, values, [compat.tensors.version(tensor) for tensor in kept], state, attention
         )
 
     def _forward(self, recording: Recording) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
@@ -79,7 +80,7 @@ class Rerun:
                     torch.autocast(kind, self.autocast.get(kind), kind in self.autocast)
                 )
             stack.enter_context(sdpa_kernel(recording.attention))
-            return inputs, self.forward(*inputs)
+            return inputs, self.forward(inputs, recording.values)
 
     def gradients(
         self, recording: Recording, tangents: Mapping[int, torch.Tensor]

@@ -60,7 +60,8 @@ class Watch:
         """Raise if a version has moved. Returns a function that raises if a value has."""
         for storage in (read := reads.every - self.copied):
             if compat.tensors.version(self.tensors[storage]) != self.versions[storage]:
-                raise _changed(self.take.views[storage], storage in reads.recomputing)
+                home = self.homes[storage]
+                raise _changed(home.dtype, home.shape, storage in reads.recomputing)
         return self.compare(reads.recomputing - self.copied | self._moved(read))
 
     def _moved(self, storages: frozenset[Storage]) -> frozenset[Storage]:
@@ -71,7 +72,7 @@ class Watch:
             if now.device != home.device or not (now.is_set_to(home) or storage.nbytes == 0):
                 forms = {(t.device, t.dtype, t.shape, t.stride()) for t in (now, home)}
                 if len(forms) > 1 or storage not in self.steady:
-                    raise _changed(self.take.views[storage], True)
+                    raise _changed(home.dtype, home.shape, True)
                 moved.append(storage)
         return frozenset(moved)
 
@@ -80,21 +81,23 @@ class Watch:
         return self.compare(self.steady | self._moved(self.steady))
 
     def compare(self, storages: frozenset[Storage]) -> Callable[[], None]:
-        views, before = self.take.views, self.before  # and not the tensors, which may now be freed
+        # Not the tensors themselves, which may now be freed.
+        shapes, before = {s: self.homes[s].shape for s in storages}, self.before
+        views = self.take.views
         now = self.take(storages & self.steady, self.tensors)
 
         def finish() -> None:
             for storage, value in now().items():
                 if value != before()[storage]:
-                    raise _changed(views[storage], True)
+                    raise _changed(views[storage].dtype, shapes[storage], True)
 
         return finish
 
 
-def _changed(view: View, recomputing: bool) -> RuntimeError:
+def _changed(dtype: torch.dtype, shape: torch.Size, recomputing: bool) -> RuntimeError:
     message = (
         "one of the variables needed for gradient computation has been modified by an inplace "
-        f"operation since forward: a {view.dtype} tensor of shape {list(view.shape)}."
+        f"operation since forward: a {dtype} tensor of shape {list(shape)}."
     )
     if recomputing:
         message += (

@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo import graph_break
 
 import memopt
-from memopt.driver import frames
+from memopt.driver import limit
 
 
 class Break(nn.Module):
@@ -164,10 +164,10 @@ def test_a_recurrent_layer_is_named(device, grad):
 
 @pytest.mark.may_fall_back
 def test_shapes_beyond_the_limit_run_eagerly_without_being_traced(pair, monkeypatch):
-    monkeypatch.setattr(frames, "VARIANT_LIMIT", 3)
-    twins = pair(nn.Sequential(nn.Linear(6, 6), nn.Tanh()))
+    monkeypatch.setattr(limit, "VARIANT_LIMIT", 3)
+    twins = pair(Lambda(lambda layer, x: torch.stack([layer(row) for row in x]), nn.Linear(6, 6)))
     model = twins.optimized
-    for rows in (2, 3, 4):
+    for rows in (2, 7, 4):
         twins.step((rows, 6))
     traced = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -177,8 +177,9 @@ def test_shapes_beyond_the_limit_run_eagerly_without_being_traced(pair, monkeypa
     assert sum("limit" in str(each.message) for each in caught) == 1
     with torch.no_grad():  # validation has a limit of its own
         model(batch(model, (9, 6)))
+    twins.step((8, 6))  # and the largest input is always planned
     status = memopt.status(model)
-    assert (status.planned_calls, list(status.eager_calls.values())) == (5, [3])
+    assert (status.planned_calls, list(status.eager_calls.values())) == (6, [3])
 
 
 @pytest.mark.may_fall_back

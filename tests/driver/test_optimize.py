@@ -173,7 +173,7 @@ def test_lazy_modules(pair):
 
 def test_restore_frees_the_captured_graphs(device):
     model = memopt.optimize(MLP().to(device), ROWS)
-    (graph,) = map(weakref.ref, model.forward.manager.runners)
+    (graph,) = map(weakref.ref, model.forward.manager.variants)
     memopt.restore(model)
     for _ in range(2):  # Dynamo lets go when the first has collected the manager
         gc.collect()

@@ -33,6 +33,8 @@ def database():
 @pytest.mark.parametrize("name", OPERATORS)
 def test_special_values(database, device, monkeypatch, name):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    # On some processors oneDNN's GELU of infinity is NaN, where ATen's own is infinity.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", not name.endswith("gelu"))
     info, draw = database[name], random.Random(name)
     samples = itertools.islice(info.sample_inputs(device.type, torch.float32), 40)
     listed = [(s, s.input if isinstance(s.input, list | tuple) else [s.input]) for s in samples]

@@ -1,12 +1,13 @@
 """What rules build with: loops, library calls and kernels, appended to a list of ops."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
 
+from ...errors import Unsupported
 from ...ir import (
     Expr,
     Form,
@@ -18,10 +19,13 @@ from ...ir import (
     Statement,
     Storage,
     View,
+    hint,
+    is_symbolic,
     views,
     views_in,
 )
 from ...ir import strides as layouts
+from ...ir.symbolic import pinned
 from ...kernels.loop import MAX_ROW
 from ...kernels.tiling import choose_splits
 from .loop import LOOP
@@ -56,8 +60,11 @@ class _Reshaped(NamedTuple):
 
 
 class Builder:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, number: Callable[[Any], Any] = lambda n: n) -> None:
+        """`number` translates those of PyTorch's numbers that are symbolic."""
+        self.device, self.number = device, number
+        self._traced: dict[fx.Node, Any] = {}
+        self._homes: dict[torch.UntypedStorage, Storage] = {}
         self.ops: list[Op] = []
         self.storages = 0
         self.values: dict[fx.Node, Any] = {}  # what each node has become
@@ -74,6 +81,31 @@ class Builder:
 
     def fact(self, kind: type[_Fact], subject: Hashable) -> _Fact | None:
         return self._facts.get((kind, subject))
+
+    def traced(self, node: fx.Node) -> Any:
+        """The node's value as eager has it, with views for tensors. They all start at 0."""
+
+        def described(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return self.number(value)
+            if value.layout != torch.strided:
+                raise Unsupported(f"{node.target} gives a sparse tensor")
+            home = self._homes.setdefault(value.untyped_storage(), Storage("", 0, value.device))
+            shape = tuple(self.dimension(self.number(size)) for size in value.shape)
+            return View(home, value.dtype, shape, tuple(map(self.number, value.stride())))
+
+        if node not in self._traced:
+            value: Any = node.meta.get("val")
+            several = isinstance(value, list | tuple)
+            self._traced[node] = list(map(described, value)) if several else described(value)
+        return self._traced[node]
+
+    def dimension(self, size: int) -> int:
+        """One that is symbolic is at least 2, since loops leave the others out."""
+        return size if size > 1 else pinned(size)
+
+    def offset_from(self, node: fx.Node, base: fx.Node) -> int:
+        return self.number(node.meta["val"].storage_offset() - base.meta["val"].storage_offset())
 
     def new(
         self,
@@ -181,14 +213,15 @@ class Builder:
         sizable = [dim for dim in layouts.order_of(like.strides) if like.shape[dim] > 1]
         reduced = [dim for dim in sizable if dim in dims]
         innermost = sizable[len(sizable) - len(reduced) :] == reduced
-        return count <= MAX_ROW and (innermost or like.numel <= 1 << 16)
+        small = not is_symbolic(like.numel) and like.numel <= 1 << 16
+        return (innermost or small) and hint(count) <= MAX_ROW
 
     def across(
         self, kind: str, values: Sequence[Term], like: View, dims: Sequence[int]
     ) -> list[View]:
         """Sums or maxima that statements fused with this one can use."""
         outs = [views.without(self._reduced(like, dims), [0]) for _ in values]
-        reduce = kind if outs[0].numel < like.numel else None
+        reduce = kind if outs[0].numel != like.numel else None
         self.loop(like.shape, [statement(like.shape, *pair, reduce) for pair in zip(outs, values)])
         return outs
 
@@ -196,9 +229,9 @@ class Builder:
         self, parts: Sequence[tuple[str, Term]], like: View, dims: Sequence[int], whole_rows: bool
     ) -> list[View]:
         rows = math.prod(like.shape[dim] for dim in dims)
-        inside = min(like.strides[dim] for dim in dims if like.shape[dim] > 1)
+        inside = min(hint(like.strides[dim]) for dim in dims if like.shape[dim] > 1)
         kept = [dim for dim in range(len(like.shape)) if dim not in dims]
-        cols = math.prod(like.shape[dim] for dim in kept if like.strides[dim] < inside)
+        cols = math.prod(like.shape[dim] for dim in kept if hint(like.strides[dim]) < inside)
         splits = choose_splits(like.numel // rows // cols, rows, cols, whole_rows)
         outs = [self._reduced(like, dims, splits) for _ in parts]
         statements = [
@@ -220,6 +253,8 @@ class Builder:
 
     def _at_once(self, like: View, dims: Sequence[int]) -> bool:
         count = math.prod(like.shape[dim] for dim in dims)
+        if is_symbolic(count):  # it may outgrow the registers
+            return False
         return count == 1 or (self.fits_in_rows(like, dims) and (count <= 64 or _ends(like, dims)))
 
     def moments(self, x: View, dims: Sequence[int]) -> tuple[View, View]:
@@ -248,7 +283,7 @@ def _varies_everywhere(view: View) -> bool:
 
 def _broadcast(shapes: Sequence[tuple[int, ...]]) -> list[int]:
     rank = max(map(len, shapes), default=0)
-    return [max(sizes) for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes))]
+    return [max(sizes, key=hint) for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes))]
 
 
 def statement(

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from ... import compat
 from ...errors import Unsupported
-from ...ir import Form, Op, OpKind, View, map_views, views_in
+from ...ir import Form, Op, OpKind, View, at_hints, map_views, varies, views_in
 from ...ir import strides as layouts
 from .builder import Builder
 
@@ -37,7 +37,7 @@ ATEN = OpKind(Form.ALLOCATES, flops=_counted_flops)
 class Description(NamedTuple):
     kind: OpKind = ATEN  # without a `run`, the operator itself is called
     # Whether a node takes a view's layout as happily as that of the tensor it was traced with.
-    accepts: Callable[[fx.Node, View, torch.Tensor], bool] = lambda node, view, traced: False
+    accepts: Callable[[fx.Node, View, View], bool] = lambda node, view, traced: False
     corrected: Callable[[Any], Any] = lambda results: results  # where tracing gets them wrong
 
 
@@ -49,7 +49,7 @@ def describe(pattern: str, kind: OpKind = ATEN, **more: Any) -> None:
     _descriptions[pattern] = Description(kind, **more)
 
 
-def any_dense_layout(node: fx.Node, view: View, traced: torch.Tensor) -> bool:
+def any_dense_layout(node: fx.Node, view: View, traced: View) -> bool:
     return layouts.is_dense(view.shape, view.strides)
 
 
@@ -81,8 +81,8 @@ def _is_random(node: fx.Node) -> bool:
     return compat.operators.argument(op, node.args, node.kwargs, "dropout_p") != 0
 
 
-def as_traced(b: Builder, view: View, traced: torch.Tensor) -> View:
-    strides = traced.stride()
+def as_traced(b: Builder, view: View, traced: View) -> View:
+    strides = traced.strides
     if not layouts.same_layout(view.shape, view.strides, strides):
         strides = layouts.dense_like(view.shape, strides)
     return b.in_layout(view, strides)
@@ -105,23 +105,26 @@ def call(b: Builder, node: fx.Node, run: Any = None) -> Any:
         raise Unsupported(f"the graph calls {op}, which updates statistics without saying so")
     description, changed = _description(op), []
 
-    def operand(source: fx.Node) -> Any:
-        view, traced = b.values[source], source.meta.get("val")
-        if not (isinstance(view, View) and isinstance(traced, torch.Tensor)):
+    def operand(source: Any) -> Any:
+        if not isinstance(source, fx.Node):
+            return b.number(source)
+        view, traced = b.values[source], b.traced(source)
+        if not (isinstance(view, View) and isinstance(traced, View)):
             return view
         if _is_random(node) or not description.accepts(node, view, traced):
             view = as_traced(b, view, traced)
-        if not layouts.same_layout(view.shape, view.strides, traced.stride()):
-            changed.append(traced)
+        if not layouts.same_layout(view.shape, view.strides, traced.strides):
+            changed.append(source.meta["val"])
         return view
 
-    args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
-    value: Any = node.meta.get("val")
+    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)
+    value = b.traced(node)
     if changed and description.kind.form is Form.ALLOCATES:  # the results' layouts may follow
-        value = compat.fake.call(changed[0], op, lambda: map_views((args, kwargs), _empty))
+        given = at_hints((args, list(kwargs.items())))
+        value = _laid_out(value, compat.fake.call(changed[0], op, lambda: _fakes(*given)))
     value = description.corrected(value)
     several = isinstance(value, list | tuple)
-    results = [_result(b, op, item) for item in (value if several else [value])]
+    results = [_result(b, item) for item in (value if several else [value])]
     if several and len(results) == 1:
         run = _first_of(run or op)
     listed = [item if isinstance(item, View) else None for item in results]
@@ -130,13 +133,24 @@ def call(b: Builder, node: fx.Node, run: Any = None) -> Any:
     return results if several else results[0]
 
 
-def _result(b: Builder, op: Any, item: Any) -> Any:
-    if not isinstance(item, torch.Tensor):
+def _fakes(args: Any, kwargs: Any) -> Any:
+    return map_views((args, dict(kwargs)), _empty)
+
+
+def _laid_out(traced: Any, fake: Any) -> Any:
+    if isinstance(traced, list):
+        return list(map(_laid_out, traced, fake))
+    if not isinstance(traced, View):
+        return traced
+    strides = layouts.dense(traced.shape, layouts.order_of(fake.stride()))
+    return dataclasses.replace(traced, strides=strides if varies(traced.shape) else fake.stride())
+
+
+def _result(b: Builder, item: Any) -> Any:
+    if not isinstance(item, View):
         return item
-    if item.layout != torch.strided or not all(isinstance(n, int) for n in item.shape):
-        raise Unsupported(f"{op} gives a sparse tensor, or one whose shape depends on data")
-    strides = item.stride() if layouts.is_dense(item.shape, item.stride()) else None
-    strides = strides or layouts.dense(item.shape, layouts.order_of(item.stride()))
+    strides = item.strides if layouts.is_dense(item.shape, item.strides) else None
+    strides = strides or layouts.dense(item.shape, layouts.order_of(item.strides))
     return b.new(item.shape, item.dtype, strides, item.device)
 
 
@@ -160,4 +174,4 @@ def _in_place(node: fx.Node, args: Any, results: Any) -> Any:
         if torch.Tag.pointwise not in op.tags or "backward" in name or not in_place:
             return ()
     out = results[0].storage
-    return tuple((out, v.storage) for v in views_in(args) if v.storage.nbytes == out.nbytes)
+    return tuple((out, v.storage) for v in views_in(args) if v.storage.size == out.size)

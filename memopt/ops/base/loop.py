@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Sequence
 
-from ...ir import Expr, Form, Nest, Op, OpKind, Place, Places, Ref, View
+from ...ir import Expr, Form, Nest, Op, OpKind, Place, Places, Ref, View, hint, is_symbolic
 from ...kernels import launch
 from ...kernels.fused_loop import FusedLoop
 from ...kernels.loop import Loop, Operand, Store, Value
@@ -111,10 +111,11 @@ def _is_padded(ref: Ref, groups: list[list[tuple[int, int]]]) -> bool:
     if ref.storage is None or ref.storage.replaces or len(groups[2]) != 1 or not groups[1]:
         return False
     (dim, width), outer = groups[2][0], [(ref.strides[d], n) for d, n in groups[0] + groups[1]]
+    if is_symbolic(width) or not width % 8 or ref.strides[dim] != 1:
+        return False
     end = ref.offset + sum(stride * (size - 1) for stride, size in outer) + width + -width % 8
     aligned = not any(stride % 8 or stride < width for stride, _ in outer) and not ref.offset % 8
-    fits = end * ref.dtype.itemsize <= ref.storage.nbytes
-    return bool(width % 8) and ref.strides[dim] == 1 and aligned and fits
+    return aligned and end * ref.dtype.itemsize <= ref.storage.size
 
 
 def _roles(nest: Nest, refs: Sequence[Ref]) -> tuple[list[int], list[int], list[int]]:
@@ -122,14 +123,14 @@ def _roles(nest: Nest, refs: Sequence[Ref]) -> tuple[list[int], list[int], list[
 
     def rank(ref: Ref) -> tuple[bool, bool]:
         # A tile serves one layout along its rows and one along its columns, but none across tiles.
-        whole = ref.storage is not None and all(ref.strides)
-        return whole, whole and all(ref.strides[dim] > min(ref.strides) for dim in down)
+        whole, strides = ref.storage is not None and all(ref.strides), list(map(hint, ref.strides))
+        return whole, whole and all(strides[dim] > min(strides) for dim in down)
 
     across = frozenset[int]().union(*(s.out.constant_dims for s in nest.statements if not s.splits))
     down = frozenset[int]().union(*(s.out.constant_dims for s in nest.statements if s.splits))
     outs = [s.out for s in nest.statements if s.out in refs]
     major = max([*outs, *refs], key=rank).strides
-    order = sorted(range(len(nest.shape)), key=lambda dim: -(major[dim] or math.inf))
+    order = sorted(range(len(nest.shape)), key=lambda dim: -(hint(major[dim]) or math.inf))
     if down and not across:
         innermost = max(order.index(dim) for dim in down)
         across = frozenset(order[innermost + 1 :])
@@ -151,6 +152,6 @@ def _coalesce(shape: Sequence[int], dims: list[int], refs: Sequence[Ref]) -> lis
 
 def _elementwise_roles(dims: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
     # A long dimension makes rows by itself, which spares each row a division.
-    if len(dims) > 2 and dims[-2][1] >= 512:
+    if len(dims) > 2 and hint(dims[-2][1]) >= 512:
         return [dims[:-2], dims[-2:-1], dims[-1:]]
     return [[], dims[:-1], dims[-1:]]

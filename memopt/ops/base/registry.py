@@ -82,10 +82,10 @@ def elementwise(
     def register(formula: _Function) -> _Function:
         @rule(*ops)
         def lowered(b: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> View | None:
-            result = node.meta["val"]
+            result = b.traced(node)
             if not b.can_fuse(*views_in([args, kwargs])) or result.device != b.device:
                 return None
-            if not result.numel() or not (logical or result.dtype in FLOATS):
+            if not result.numel or not (logical or result.dtype in FLOATS):
                 return None
             if not logical:
                 seen = (rounding or {}).get(b.device.type, Rounding()).as_seen

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ...ir import View
+from ...ir import View, is_symbolic
+from ...ir.symbolic import real
 
 
 def _binary(op: str, swap: bool = False) -> Callable[[Term, Any], Term]:
@@ -45,16 +46,18 @@ def term(value: Any) -> Term:
         return value
     if isinstance(value, View):
         return raw(value) if value.dtype.is_floating_point else rounded(raw(value), torch.float32)
-    return Term("literal", detail=float(value))
+    return varying(value) if is_symbolic(value) else Term("literal", detail=float(value))
 
 
 def integer(value: int) -> Term:
-    return Term("literal", detail=int(value))
+    return (
+        Term("scalar", detail=value) if is_symbolic(value) else Term("literal", detail=int(value))
+    )
 
 
 def varying(value: float) -> Term:
     """A number that differs between layers or batch sizes, and so is not compiled in."""
-    return Term("scalar", detail=float(value))
+    return Term("scalar", detail=real(value))
 
 
 def index(dim: int) -> Term:

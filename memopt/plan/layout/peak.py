@@ -4,6 +4,7 @@ from ...ir import SNAPSHOT_BYTES, Schedule, Storage, live_bytes
 from ..plan import Plan
 from ..problem import Problem
 from .arena import Layout
+from .order import stacking_order
 from .reserve import Reservation, idle_outputs, reservation
 from .stretches import find_stretches, pooled_bytes
 
@@ -42,6 +43,8 @@ def with_peak(problem: Problem, schedule: Schedule, layout: Layout, eager: int, 
         blocks=reserved.blocks,
         waste_bytes=reserved.waste,
         triton=problem.costs.machine.triton,
+        alignment=problem.costs.roofline.alignment,
+        order=stacking_order(layout.buffers) if schedule.program.symbolic else (),
     )
 
 

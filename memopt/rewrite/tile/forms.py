@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
 
-from ...ir import Form, Op, Program, Storage
+from ...ir import Form, Op, Program, Storage, hint
 from ...ops.slices import in_slices
 from . import regions
 from .unroll import unrolled
@@ -16,10 +16,23 @@ _MOST_OPS = 8000  # unrolled
 def tiled_forms(
     program: Program, kept: Collection[Storage], workspace: Callable[[Op], int]
 ) -> Iterator[Program]:
-    """What is `kept` must stay whole."""
+    """What is `kept` must stay whole. Each form has its own guards, and those of earlier ones."""
+    forms, guards = _forms(program, kept, workspace), dict[str, None]()
+    while True:
+        with program.symbols.guards_apart() as new:
+            form = next(forms, None)
+        if form is None:
+            return
+        guards |= new
+        yield dataclasses.replace(form, guards=tuple(guards))
+
+
+def _forms(
+    program: Program, kept: Collection[Storage], workspace: Callable[[Op], int]
+) -> Iterator[Program]:
     if not program.tangents and (region := regions.independent_samples(program)):
         for parts in _INFERENCE_PARTS:
-            if parts <= region.batch and parts * len(region.ops) <= _MOST_OPS:
+            if parts <= hint(region.batch) and parts * len(region.ops) <= _MOST_OPS:
                 yield from filter(None, [unrolled(program, region, parts)])
         return
     lower = program

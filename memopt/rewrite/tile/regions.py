@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...ir import Op, Places, Program, Ref, Storage, View, views
+from ...ir import Op, Places, Program, Ref, Storage, View, hint, views
 from ...ops.cross_entropy import LOG_SUM_EXP
 from .samples import as_view, places
 
@@ -73,16 +73,16 @@ def independent_samples(program: Program) -> Region | None:
 def classifier_head(program: Program) -> Region | None:
     """The product that makes the largest logits, and all that is as large as they are."""
     rows = [op.args[0] for op in program.ops if op.kind is LOG_SUM_EXP]
-    logits = max(rows, key=lambda view: view.nbytes, default=None)
+    logits = max(rows, key=lambda view: hint(view.nbytes), default=None)
     makers = [
         op for op in program.ops if logits and logits.storage in op.writes and op.kind.flops(op)
     ]
     largest = max((s.nbytes for op in program.ops for s in op.writes), default=0)
-    if logits is None or 2 * logits.nbytes < largest or not makers or len(makers[0].args) < 2:
+    if logits is None or 2 * hint(logits.nbytes) < largest or not makers or len(makers[0].args) < 2:
         return None
 
     def is_large(op: Op) -> bool:
-        return any(2 * s.nbytes >= logits.nbytes for s in (*op.reads, *op.writes))
+        return any(2 * s.nbytes >= hint(logits.nbytes) for s in (*op.reads, *op.writes))
 
     features, after = makers[0].args[-2], set(program.ops[program.ops.index(makers[0]) :])
     if not isinstance(features, View):  # the maker is no matrix product

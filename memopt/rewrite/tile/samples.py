@@ -6,7 +6,8 @@ the storage can tell which of its dimensions holds the batch, even after merging
 
 from collections.abc import Mapping
 
-from ...ir import Form, Op, Place, Places, Ref, Storage, View, views_in
+from ...ir import Form, Op, Place, Places, Ref, Storage, View, hint, views_in
+from ...ir.symbolic import require, split
 
 
 def as_view(ref: Ref, shape: tuple[int, ...]) -> View:
@@ -19,16 +20,19 @@ def locate(view: View, step: int, batch: int) -> Place | None:
     holders = [
         dim
         for dim, (size, stride) in enumerate(zip(view.shape, view.strides))
-        if stride > 0 and not step % stride and not size % (step // stride * batch)
+        if hint(stride) > 0 and not step % stride and not size % (step // stride * batch)
     ]
     if len(holders) != 1:
         return None
     (dim,), period = holders, step * batch
     inner = step // view.strides[dim]
     others = [(n, s) for d, (n, s) in enumerate(zip(view.shape, view.strides)) if d != dim]
-    reach = view.offset % period + (inner - 1) * view.strides[dim]
+    reach = split(view.offset, period)[1] + (inner - 1) * view.strides[dim]
     reach += sum((size - 1) * abs(stride) for size, stride in others if stride % period)
-    return Place(dim, inner) if reach < step else None
+    if hint(reach) >= hint(step):
+        return None
+    require(reach < step)
+    return Place(dim, inner)
 
 
 def places(op: Op, steps: Mapping[Storage, int], batch: int) -> Places | None:

@@ -7,7 +7,7 @@ gives out is filled in piece by piece, or summed.
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...ir import (
     Form,
@@ -19,10 +19,13 @@ from ...ir import (
     Ref,
     Storage,
     View,
+    hint,
+    is_symbolic,
     map_views,
     views,
     views_in,
 )
+from ...ir.symbolic import require, split
 from ...ops.base.builder import Builder, accumulator
 from ...ops.base.terms import term
 from ...ops.housekeeping import GATHER
@@ -44,11 +47,26 @@ def unrolled(
     )
 
 
+class _Slice(NamedTuple):
+    start: int
+    length: int
+
+
+def _slices(batch: int, parts: int) -> list[_Slice]:
+    if not is_symbolic(batch):
+        size = -(-batch // parts)
+        return [_Slice(start, min(size, batch - start)) for start in range(0, batch, size)]
+    # Their number is fixed, and each has two samples or more.
+    parts = min(parts, hint(batch) // 2)
+    require(batch >= 2 * parts)
+    ends = [batch * part // parts for part in range(parts + 1)]
+    return [_Slice(start, stop - start) for start, stop in itertools.pairwise(ends)]
+
+
 class _Unroller:
     def __init__(self, program: Program, region: Region, parts: int) -> None:
         self.region, self.b = region, Builder(program.device)
-        size = -(-region.batch // parts)
-        self.slices = [range(n, min(n + size, region.batch)) for n in range(0, region.batch, size)]
+        self.slices = _slices(region.batch, parts)
         self.wanted = {s for op in program.ops if op not in region.ops for s in op.reads}
         self.wanted |= {view.storage for view in program.outputs}
         self.pieces: dict[tuple[Storage, int], Storage] = {}
@@ -60,7 +78,7 @@ class _Unroller:
 
     def can_assemble(self) -> bool:
         loops = [op for op in self.region.ops if op.form is Form.LOOP]
-        if len(self.slices[-1]) == 1 and any(
+        if self.slices[-1].length == 1 and any(
             None in self.region.ops[op].values() and self.region.batch in op.nest.shape
             for op in loops
         ):
@@ -70,7 +88,7 @@ class _Unroller:
             view.storage
             for op in self.region.ops
             for view, place in self.results(op)
-            if place is None or view.storage.nbytes == self.period(view) * view.dtype.itemsize
+            if place is None or view.storage.size == self.period(view) * view.dtype.itemsize
         }
 
     def period(self, view: View) -> int:
@@ -98,8 +116,8 @@ class _Unroller:
 
     def piece(self, storage: Storage, part: int, scaled: bool) -> Storage:
         if (storage, part) not in self.pieces:
-            share = len(self.slices[part]) if scaled else self.region.batch
-            nbytes = -(-storage.nbytes * share // self.region.batch)
+            share = self.slices[part].length if scaled else self.region.batch
+            nbytes = -(-storage.size * share // self.region.batch)
             name = f"{storage.name}/{part}"
             self.pieces[storage, part] = Storage(name, nbytes, storage.device)
         return self.pieces[storage, part]
@@ -113,13 +131,14 @@ class _Unroller:
                 if inner
                 else view
             )
-        length = view.shape[place.dim] // batch * len(samples)
+        length = view.shape[place.dim] // batch * samples.length
         if not inner:
             return views.narrow(view, place.dim, samples.start * place.inner, length)
         period = view.strides[place.dim] * place.inner * batch
 
         def shrunk(distance: int) -> int:
-            return distance // period * (period // batch * len(samples)) + distance % period
+            periods, rest = split(distance, period)
+            return periods * (period // batch * samples.length) + rest
 
         shape = (*view.shape[: place.dim], length, *view.shape[place.dim + 1 :])
         storage = self.piece(view.storage, part, True)
@@ -154,7 +173,7 @@ class _Unroller:
     def sliced_loop(self, op: Op, found: Places, part: int, change: Callable[..., View]) -> Op:
         shape = op.nest.shape
         dim = next(place.dim for place in found.values() if place is not None)
-        length = shape[dim] // self.region.batch * len(self.slices[part])
+        length = shape[dim] // self.region.batch * self.slices[part].length
 
         def moved(ref: Ref) -> Ref:
             if ref.storage is not None:
