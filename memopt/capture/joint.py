@@ -11,6 +11,7 @@ from torch import fx
 from .. import compat
 from ..errors import Unsupported
 from ..ir import Origin
+from .blocks import BlockInterpreter
 from .layouts import follow_eager_layouts
 from .marks import mark_gradients
 from .masks import simplify_masks
@@ -46,7 +47,7 @@ class Joint:
         return max(sizes, key=lambda device: sizes[device], default=torch.device("cpu"))
 
 
-class _Tracer(fx.Interpreter):
+class _Tracer(BlockInterpreter):
     """Runs Dynamo's graph, and returns each distinct new tensor among its results just once."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
@@ -98,7 +99,7 @@ def trace(graph: fx.GraphModule, examples: Sequence[Any], paths: Mapping[int, st
     simplify_masks(graph)
     follow_eager_layouts(graph)
     tracer = _Tracer(graph)
-    exported = compat.aot.export_joint(tracer, examples)
+    exported = tracer.export(tracer, examples)
     _tag_random_backward(exported.module.graph)
     sources, count = tuple(tracer.found.sources), len(tracer.found.outputs)
     outputs = [exported.outputs[index] for index in range(count)]
