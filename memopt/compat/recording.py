@@ -16,6 +16,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.utils._mode_utils import no_dispatch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+CHECKS = (torch._C._log_api_usage_once, torch._check, torch._assert, torch._assert_async)
 Storages = dict[torch.UntypedStorage, torch.UntypedStorage]
 
 
@@ -41,11 +42,11 @@ def twin(fake: Any, storages: Storages) -> torch.Tensor:
     """A fake tensor like this one, in the storage that `storages` has, or gets, for its own."""
     home = fake.untyped_storage()
     with no_dispatch(), torch._C._DisablePythonDispatcher(), torch._C.DisableTorchFunction():
-        meta = torch.empty(0, dtype=fake.dtype, device="meta")
-        if home in storages:
-            meta.set_(storages[home])
-        meta.set_(meta.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
-        storages[home] = meta.untyped_storage()
+        if home not in storages:
+            storages[home] = torch.empty(home.nbytes(), dtype=torch.uint8, device="meta").untyped_storage()
+        # Given the true shape, `set_` would compare sizes, and add guards.
+        empty = torch.empty(0, dtype=fake.dtype, device="meta").set_(storages[home], 0, (0,), (1,))
+        meta = empty.as_strided(fake.shape, fake.stride(), fake.storage_offset())
     return FakeTensor(fake.fake_mode, meta, fake.fake_device)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ... import compat
-from ...compat.recording import SYMBOLIC
+from ...compat.recording import CHECKS, SYMBOLIC, expression
 
 _FEWEST_NODES = 8  # a stand-in costs about as much to trace as a few operators
 # Any other function may do something else at each call.
@@ -44,7 +44,9 @@ def repeated_blocks(graph: fx.Graph) -> dict[fx.Node, list[Block]]:
                 form, inputs, outputs = _describe(run)
             except _Opaque:
                 continue
-            blocks.append(Block(kinds.setdefault((era, form), len(kinds)), run, inputs, outputs))
+            if _looks_separable(inputs, outputs):
+                kind = kinds.setdefault((era, form, *map(_looks, inputs)), len(kinds))
+                blocks.append(Block(kind, run, inputs, outputs))
     counts, starts = Counter(block.kind for block in blocks), defaultdict(list)
     for block in blocks:
         if counts[block.kind] > 1:
@@ -60,7 +62,7 @@ def _eras(graph: fx.Graph) -> Iterator[list[fx.Node]]:
 
 def _may_set_state(node: fx.Node) -> bool:
     """A call that gives neither tensors nor sizes is there for its effect."""
-    if node.op == "get_attr" or node.target in (operator.setitem, operator.getitem):
+    if node.op == "get_attr" or node.target in (operator.setitem, operator.getitem, *CHECKS):
         return False
     value = node.meta.get("example_value")
     values = value if isinstance(value, tuple | list) else (value,)
@@ -100,6 +102,23 @@ def _describe(run: Sequence[fx.Node]) -> tuple[Hashable, tuple[fx.Node, ...], tu
     calls = tuple((node.target, form(node.args), form(node.kwargs)) for node in run)
     outputs = tuple(node for node in run if any(user not in inside for user in node.users))
     return (calls, form(outputs)), tuple(inputs), outputs
+
+
+def _looks(node: fx.Node) -> Hashable:
+    """Enough of an input to save making a template that just one block could use."""
+    value = node.meta.get("example_value")
+    if not isinstance(value, torch.Tensor) or value.is_nested:
+        return None
+    return value.requires_grad, *map(expression, value.shape)
+
+
+def _looks_separable(inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> bool:
+    """Saves trying the blocks that update statistics or give views. A template checks properly."""
+    given = (node.meta.get("example_value") for node in inputs if node.op == "placeholder")
+    if any(isinstance(x, torch.Tensor) and compat.tensors.version(x) for x in given):
+        return False
+    made = (node.meta.get("example_value") for node in outputs)
+    return all(isinstance(x, torch.Tensor) and compat.tensors.view_base(x) is x for x in made)
 
 
 def _is_stock(node: fx.Node) -> bool:

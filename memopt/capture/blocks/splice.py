@@ -25,9 +25,9 @@ _BACKWARD_META = {
 }
 
 
-def size(value: Any) -> Any:
+def size(formula: str) -> int:
     """A template's symbolic size. It reads no tensor, so one node serves all blocks."""
-    return value
+    raise NotImplementedError("its value is read from its node's meta")
 
 
 def splice(exported: compat.aot.Exported, stand_ins: Sequence[StandIn]) -> compat.aot.Exported:
@@ -57,7 +57,10 @@ class _Splicer:
         self.replaced: dict[fx.Node, fx.Node] = {}
         self.unused: list[fx.Node] = []
         self.sizes: dict[Hashable, fx.Node] = {}
-        self.last_input = self.graph.find_nodes(op="placeholder")[-1]
+        inputs = self.graph.find_nodes(op="placeholder")
+        self.last_input = inputs[-1]
+        # A graph without a backward has no tags.
+        self.forward_tag = {k: v for k, v in inputs[0].meta.items() if k == "partitioner_tag"}
 
     def expand(self, stand_in: StandIn) -> None:
         self.stand_in = stand_in
@@ -113,7 +116,7 @@ class _Splicer:
         return self.copies[node]
 
     def meta(self, node: fx.Node) -> dict[str, Any]:
-        meta: dict[str, Any] = {"partitioner_tag": "is_backward" if self.backward else "is_forward"}
+        meta = {"partitioner_tag": "is_backward"} if self.backward else dict(self.forward_tag)
         if (position := self.stand_in.template.positions[node]) is not None:
             source = self.stand_in.block.nodes[position].meta
             names = _BACKWARD_META if self.backward else _FORWARD_META
@@ -132,8 +135,8 @@ class _Splicer:
     def size(self, value: Any) -> fx.Node:
         if (key := (type(value), recording.expression(value))) not in self.sizes:
             with self.graph.inserting_after(self.last_input):
-                self.sizes[key] = self.graph.call_function(size, (value,))
-            self.sizes[key].meta = {"val": value, "partitioner_tag": "is_forward"}
+                self.sizes[key] = self.graph.call_function(size, (str(value),))
+            self.sizes[key].meta = {"val": value, **self.forward_tag}
         return self.sizes[key]
 
     def constant(self, node: fx.Node) -> str:
