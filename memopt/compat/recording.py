@@ -16,6 +16,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.utils._mode_utils import no_dispatch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# These give nothing, and change nothing.
 CHECKS = (torch._C._log_api_usage_once, torch._check, torch._assert, torch._assert_async)
 Storages = dict[torch.UntypedStorage, torch.UntypedStorage]
 
@@ -30,7 +31,9 @@ def unwrapped(tensor: Any) -> Any:
         return None
     fake = tensor.from_functional()
     plain = type(fake) is FakeTensor and fake.layout == torch.strided and fake.constant is None
-    return fake if plain and not (fake.is_conj() or fake.is_neg() or fake._is_zerotensor()) else None
+    return (
+        fake if plain and not (fake.is_conj() or fake.is_neg() or fake._is_zerotensor()) else None
+    )
 
 
 def expression(size: Any) -> Hashable:
@@ -43,11 +46,12 @@ def twin(fake: Any, storages: Storages) -> torch.Tensor:
     home = fake.untyped_storage()
     with no_dispatch(), torch._C._DisablePythonDispatcher(), torch._C.DisableTorchFunction():
         if home not in storages:
-            storages[home] = torch.empty(home.nbytes(), dtype=torch.uint8, device="meta").untyped_storage()
+            whole = torch.empty(home.nbytes(), dtype=torch.uint8, device="meta")
+            storages[home] = whole.untyped_storage()
         # Given the true shape, `set_` would compare sizes, and add guards.
         empty = torch.empty(0, dtype=fake.dtype, device="meta").set_(storages[home], 0, (0,), (1,))
         meta = empty.as_strided(fake.shape, fake.stride(), fake.storage_offset())
-    return FakeTensor(fake.fake_mode, meta, fake.fake_device)
+        return FakeTensor(fake.fake_mode, meta, fake.fake_device)
 
 
 def is_recording() -> bool:

@@ -36,6 +36,8 @@ class _Opaque(Exception):
 
 def repeated_blocks(graph: fx.Graph) -> dict[fx.Node, list[Block]]:
     """The blocks that start at each node, outermost first."""
+    if graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        return {}  # it would follow a tensor's history across blocks
     kinds: dict[Hashable, int] = {}
     blocks = []
     for era, nodes in enumerate(_eras(graph)):
@@ -66,7 +68,8 @@ def _may_set_state(node: fx.Node) -> bool:
         return False
     value = node.meta.get("example_value")
     values = value if isinstance(value, tuple | list) else (value,)
-    return not any(isinstance(each, (torch.Tensor, int, *SYMBOLIC)) for each in values)
+    sizes = (int, *SYMBOLIC) if node.op == "call_method" else SYMBOLIC  # a level of vmap is an int
+    return not any(isinstance(each, (torch.Tensor, *sizes)) for each in values)
 
 
 def _module_calls(nodes: Sequence[fx.Node], depth: int = 0) -> Iterator[tuple[fx.Node, ...]]:
@@ -84,7 +87,7 @@ def _describe(run: Sequence[fx.Node]) -> tuple[Hashable, tuple[fx.Node, ...], tu
     inside = {node: position for position, node in enumerate(run)}
     inputs: dict[fx.Node, int] = {}
 
-    def form(value: Any) -> Hashable:
+    def form(value: Any) -> Any:
         if isinstance(value, fx.Node):
             return inside[value] if value in inside else ~inputs.setdefault(value, len(inputs))
         if isinstance(value, slice):

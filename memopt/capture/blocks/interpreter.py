@@ -35,7 +35,12 @@ class BlockInterpreter(fx.Interpreter):
             outputs = function(*inputs)
             numbers = {id(output): number for number, output in enumerate(outputs)}
             for stand_in in self._stand_ins:
-                stand_in.take_marks(numbers)
+                if not stand_in.watch.changed():
+                    stand_in.take_marks(numbers)
+                elif recording.is_recording():
+                    raise Inseparable
+                else:  # backward may read what was written: leave the block whole in the next run
+                    self._blocks[stand_in.block.nodes[0]].remove(stand_in.block)
             return outputs
 
         try:
@@ -64,7 +69,7 @@ class BlockInterpreter(fx.Interpreter):
                 return
             if key not in self._templates:
                 self._templates[key] = Template(block, values)
-        except (Inseparable, RuntimeError):  # if the model is at fault, it will fail again
+        except Exception:  # mostly `Inseparable`; if the model is at fault, it will fail again
             self._refused.add(key)
             return
         self._stand_ins.append(stand_in := StandIn(block, self._templates[key], values))

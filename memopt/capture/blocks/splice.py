@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,9 @@ from ...compat import recording
 from .stand_in import StandIn
 from .template import Trace
 
-_FORWARD_META = {
-    name: name
-    for name in ("nn_module_stack", "source_fn_stack", "stack_trace", "recompute", "ac_graph_id")
-} | {"custom": "custom"}
+# What a node inherits from Dynamo's, as AOTAutograd has it: its name for each, and Dynamo's.
+_INHERITED = "nn_module_stack source_fn_stack stack_trace custom recompute ac_graph_id"
+_FORWARD_META = {name: name for name in _INHERITED.split()}
 _BACKWARD_META = {
     "fwd_nn_module_stack": "nn_module_stack",
     "fwd_source_fn_stack": "source_fn_stack",
@@ -45,9 +44,9 @@ def splice(exported: compat.aot.Exported, stand_ins: Sequence[StandIn]) -> compa
         return node
 
     return exported._replace(
-        outputs=dict(fx.map_arg(exported.outputs, final)),
-        gradients=dict(fx.map_arg(exported.gradients, final)),
-        updates=dict(fx.map_arg(exported.updates, final)),
+        outputs={index: final(node) for index, node in exported.outputs.items()},
+        gradients={index: final(node) for index, node in exported.gradients.items()},
+        updates={index: (final(new), t) for index, (new, t) in exported.updates.items()},
     )
 
 
@@ -56,7 +55,7 @@ class _Splicer:
         self.module, self.graph = module, module.graph
         self.replaced: dict[fx.Node, fx.Node] = {}
         self.unused: list[fx.Node] = []
-        self.sizes: dict[Hashable, fx.Node] = {}
+        self.sizes: dict[Any, fx.Node] = {}
         inputs = self.graph.find_nodes(op="placeholder")
         self.last_input = inputs[-1]
         # A graph without a backward has no tags.
@@ -110,7 +109,7 @@ class _Splicer:
             args, kwargs = fx.map_arg((node.args, node.kwargs), self.copy)
             target = self.constant(node) if node.op == "get_attr" else node.target
             if target is torch.ops.memopt.arrives.default:
-                args = (args[0], self.stand_in.arrivals[args[1]])
+                args = (args[0], self.stand_in.arrivals[args[1]])  # type: ignore[index]
             self.copies[node] = self.graph.create_node(node.op, target, args, kwargs)
             self.copies[node].meta = self.meta(node)
         return self.copies[node]

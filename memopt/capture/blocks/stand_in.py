@@ -28,7 +28,7 @@ class StandIn:
         self._inputs = distinct_tensors(values)
         senders = [self._inputs[index] for index in template.receivers]
         self.outputs = _Function.apply(self, *senders) if senders else self.forward()
-        self._watch = Watch([*self._inputs, *self.outputs])
+        self.watch = Watch([*self._inputs, *self.outputs])
         self._autograd_node = next((x.grad_fn for x in self.outputs if x.requires_grad), None)
 
     def forward(self) -> tuple[torch.Tensor, ...]:
@@ -46,7 +46,7 @@ class StandIn:
 
     def backward(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         given, edges = distinct_tensors(gradients), range(len(self.template.receivers))
-        if not given or self._watch.changed():
+        if not given or self.watch.changed():
             raise Inseparable
         trace = self.template.backward(gradients, list(self.arrivals), self._causes)
         if len(trace.results) < len(edges):

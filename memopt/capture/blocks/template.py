@@ -41,7 +41,7 @@ def signature(values: Sequence[Any]) -> Hashable:
     identities: dict[int, int] = {}
     homes: dict[torch.UntypedStorage, int] = {}
 
-    def describe(value: Any) -> Hashable:
+    def describe(value: Any) -> Any:
         if value is None or isinstance(value, (int, float, *recording.SYMBOLIC)):
             return type(value), repr(value) if type(value) is float else recording.expression(value)
         if (fake := recording.unwrapped(value)) is None:
@@ -91,10 +91,10 @@ class Template:
             self._inputs = distinct_tensors(values)
             watch = Watch(self._inputs)
             self.outputs = self._run(block, values)
-            self.fakes = [recording.unwrapped(each) for each in self.outputs]
-            if watch.changed() or not self._outputs_are_new():
+            fakes = [recording.unwrapped(each) for each in self.outputs]
+            if watch.changed() or not self._are_new(fakes):
                 raise Inseparable
-            results = dict(enumerate(map(recording.node_of, self.fakes)))
+            results = dict(enumerate(map(recording.node_of, fakes)))
         self._claim(len(block.nodes) - 1)
         self.forward = Trace(inputs, list(self.positions), results, {})
         self._steps, self._edges = self._autograd_graph()
@@ -139,14 +139,13 @@ class Template:
             new.append(node)
         self.positions.update(dict.fromkeys(reversed(new), position))
 
-    def _outputs_are_new(self) -> bool:
-        if any(fake is None for fake in self.fakes):
+    def _are_new(self, fakes: Sequence[Any]) -> bool:
+        """Whether the outputs are plain tensors, no views, and share memory with nothing."""
+        if any(fake is None for fake in fakes):
             return False
-        # An in-place op gives a fake tensor new memory, so only the functional one shows sharing.
-        homes = {each.untyped_storage() for each in self._inputs}
-        return len(self.outputs) == len(
-            {x.untyped_storage() for x in self.outputs if compat.tensors.view_base(x) is x} - homes
-        )
+        given = {recording.unwrapped(each).untyped_storage() for each in self._inputs}
+        apart = len({fake.untyped_storage() for fake in fakes} - given) == len(fakes)
+        return apart and all(compat.tensors.view_base(each) is each for each in self.outputs)
 
     def _autograd_graph(self) -> tuple[list[Any], list[Edge]]:
         """Its nodes, and its edges to the inputs, both in the order that backward takes them."""
