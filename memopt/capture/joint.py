@@ -12,6 +12,7 @@ from .. import compat
 from ..compat.symbolic import NUMBERS, example
 from ..errors import Unsupported
 from ..ir import Origin
+from .blocks import BlockInterpreter
 from .layouts import follow_eager_layouts
 from .marks import mark_gradients
 from .masks import simplify_masks
@@ -49,7 +50,7 @@ class Joint:
         return max(sizes, key=lambda device: sizes[device], default=torch.device("cpu"))
 
 
-class _Tracer(fx.Interpreter):
+class _Tracer(BlockInterpreter):
     """Runs Dynamo's graph, and returns each distinct new tensor among its results just once."""
 
     def __init__(self, graph: fx.GraphModule, sizes: OpenSizes) -> None:
@@ -108,7 +109,7 @@ def trace(
     simplify_masks(graph)
     follow_eager_layouts(graph)
     tracer = _Tracer(graph, sizes)
-    exported = compat.aot.export_joint(tracer, [*examples, *sizes.numbers(values)], bool(values))
+    exported = tracer.export(tracer, [*examples, *sizes.numbers(values)], bool(values))
     exported = exported._replace(inputs=exported.inputs[: len(examples)])
     inline_numbers(exported.module.graph)
     _tag_random_backward(exported.module.graph)
