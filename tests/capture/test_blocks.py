@@ -14,7 +14,8 @@ import memopt
 from memopt.capture import joint
 from memopt.capture.blocks import find, interpreter
 from memopt.compat.operators import is_view
-from memopt.compat.recording import SYMBOLIC, expression
+from memopt.compat.recording import expression
+from memopt.compat.symbolic import NUMBERS
 from memopt.driver import graph
 
 DEPTH = 3
@@ -35,15 +36,15 @@ def listing(traced):
             names[node] = names[node.args[0]]  # those that keep dead values come in another order
             continue
         value = node.meta.get("val")
-        names[node] = expression(value) if isinstance(value, SYMBOLIC) else f"%{len(lines)}"
-        if node.op == "call_function" and not isinstance(value, SYMBOLIC):
+        names[node] = expression(value) if isinstance(value, NUMBERS) else f"%{len(lines)}"
+        if node.op == "call_function" and not isinstance(value, NUMBERS):
             call = node.target, fx.map_arg((node.args, node.kwargs), names.get)
             tags = [node.meta.get(name) for name in ("partitioner_tag", "recompute")]
             source = traced.origins[node], node.meta.get("source_fn_stack")
             if is_view(node.target) or node.target is torch.ops.memopt.arrives.default:
                 source = ()  # a flat trace gives these whichever it saw last
             lines.append(str((call, fx.node.map_aggregate(value, describe), tags, source)))
-        elif node.op == "placeholder" and not isinstance(value, SYMBOLIC):
+        elif node.op == "placeholder" and not isinstance(value, NUMBERS):
             lines.append(str(describe(value)))
     ends = (traced.outputs, dict(traced.gradients), dict(traced.tangents))
     return [*lines, str((fx.map_arg(ends, names.get), traced.results, traced.updates))]
