@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import fx
 
+from ..activity import doing
 from ..errors import Unsupported, first_line
 from .callers import LIBRARIES, fx_is_tracing
 from .dynamo_settings import our_settings, tracing
@@ -156,8 +157,12 @@ class _FrameHook:
         result = None
         for history, leave_open in judge.attempts(code):
             obstacle, for_good, result = Obstacle(""), True, None
+            name = "the model" if code is self.entry else code.co_qualname
             try:
-                with our_settings(history, leave_open):
+                with (
+                    doing(f"tracing {name}{' for changing sizes' * leave_open}"),
+                    our_settings(history, leave_open),
+                ):
                     if container:
                         result = self.convert(frame, None, stock.hooks, {})
                     else:

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class History:
         self.variants = 0  # that were kept
         self.fixed: list[Callable[[Locals], bool]] = []  # the guards of those with no open size
         self.can_be_open = True
+        self.tokens: Collection[tuple[int, ...]] = ()  # shapes whose lengths are expected to change
 
 
 @contextlib.contextmanager
@@ -32,7 +33,8 @@ def sizes_from(history: History, leave_open: bool) -> Iterator[None]:
     def is_open(entry: Any, dim: int) -> bool:
         """All of them, lest each cost a capture when it first changes; or the batch alone."""
         rank = len(entry.size) if isinstance(entry.size, tuple) else 0
-        return any(has_changed(entry, each) for each in (dim, *range(1, rank)))
+        changed = any(has_changed(entry, each) for each in (dim, *range(1, rank)))
+        return changed or entry.size in history.tokens
 
     has_changed = pgo.FrameStateSizeEntry.is_size_dynamic
     if history.sizes is None:
@@ -60,8 +62,8 @@ def _sources() -> dict[str, Any]:
     return {symbol.name: sources[0] for symbol, sources in symbols.items() if sources}
 
 
-def steady_symbols() -> frozenset[str]:
-    """Inside a backend: the symbols for sizes that have not been seen to change."""
+def steady_symbols(tokens: Collection[tuple[int, ...]]) -> frozenset[str]:
+    """Inside a backend: the symbols for sizes that are neither seen nor expected to change."""
     from torch._dynamo import pgo
     from torch._dynamo.source import TensorProperty
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -73,7 +75,9 @@ def steady_symbols() -> frozenset[str]:
             return False
         entry = seen.automatic_dynamic.get(source.base.name)
         sizes = entry and entry.size
-        return isinstance(sizes, tuple) and isinstance(sizes[source.idx], int)
+        if not isinstance(sizes, tuple) or (sizes in tokens and source.idx == len(sizes) - 1):
+            return False
+        return isinstance(sizes[source.idx], int)
 
     return frozenset(name for name, source in _sources().items() if is_steady(source))
 

@@ -86,10 +86,13 @@ class Call:
     def mode(self) -> Hashable:
         return torch.is_grad_enabled(), self.module is not None and self.module.training
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [x for x in compat.tensors.leaves(self.arguments) if isinstance(x, torch.Tensor)]
+
     @functools.cached_property
     def shapes(self) -> tuple[torch.Size, ...]:
-        tensors = (x for x in compat.tensors.leaves(self.arguments) if isinstance(x, torch.Tensor))
-        return tuple(torch.Size() if x.is_nested else x.shape for x in tensors)
+        return tuple(torch.Size() if x.is_nested else x.shape for x in self.tensors)
 
     @property
     def signature(self) -> Hashable:

@@ -10,11 +10,22 @@ from torch import nn
 
 from ..compat.dynamo import Obstacle, Verdict
 from ..compat.variants import History
-from .call import Attempt, current, user_line
+from .call import Attempt, Call, current, user_line
 from .limit import LIMIT_REACHED, Limit
 
 _FREE = (nn.Identity, nn.Flatten, nn.Unflatten)
 _SKIPPED_FOR_ALL = 3  # shapes at which a frame must fail, and never succeed
+_ROUND = 32  # a length that was chosen is a multiple of this, as a rule
+
+
+def _padded_tokens(call: Call) -> set[tuple[int, ...]]:
+    """The shapes of batches of ids that look padded to their longest row.
+
+    The next batch will have another length, so a plan for this one alone would be wasted.
+    """
+    ids = (x for x in call.tensors if x.dtype is torch.int64 and x.dim() == 2 and not x.is_nested)
+    odd = {tuple(x.shape) for x in ids if x.shape[1] > _ROUND and x.shape[1] % _ROUND}
+    return set() if call.rehearsal else odd
 
 
 class Frames:
@@ -41,8 +52,10 @@ class Frames:
         history = self.histories[code, call.mode]
         # Layers that share a frame differ in their sizes within one call, and that is no change.
         has_run = call.traced.setdefault(code, history.variants) > 0
-        for leave_open in [True, False] if has_run and history.can_be_open else [False]:
-            call.attempt = Attempt(history, leave_open, is_second=has_run and not leave_open)
+        history.tokens = _padded_tokens(call) if code is self.entry and not has_run else ()
+        changes = has_run or bool(history.tokens)
+        for leave_open in [True, False] if changes and history.can_be_open else [False]:
+            call.attempt = Attempt(history, leave_open, is_second=changes and not leave_open)
             yield history, leave_open
 
     def traced(self, code: CodeType, matches: Callable[[Any], bool]) -> bool:

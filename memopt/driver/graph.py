@@ -3,16 +3,18 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from .. import compat
+from ..activity import doing
 from ..capture.joint import Joint, trace
 from ..capture.results import Source
 from ..capture.sizes import Given, OpenSizes
+from ..collector import collector_paused
 from ..compat.symbolic import Translator
 from ..errors import Unsupported, first_line
 from ..ir import Program, Values, at_hints
@@ -39,6 +41,7 @@ class Graph:
         paths: Mapping[int, str],
         whole: bool,
         where: tuple[str, int],
+        tokens: Collection[tuple[int, ...]] = (),
     ) -> None:
         self.module, self.whole, self.where = module, whole, where
         self.autocast = {
@@ -48,10 +51,10 @@ class Graph:
         self.fault = ""  # the traceback, if that is an error in memopt
         self._programs: Programs | None = None
         self.sizes = OpenSizes(module, examples)
-        with self._falling_back():
+        with self._falling_back(), doing("tracing its operators and their gradients"):
             self.joint: Joint = trace(module, examples, self.sizes, paths)
         # The symbols that had changed when it was captured. Only the model that saw so is told.
-        steady = compat.variants.steady_symbols() if self.sizes.names else ()
+        steady = compat.variants.steady_symbols(tokens) if self.sizes.names else ()
         self.changed = {name for name in self.sizes.names if name not in steady}
 
     @contextlib.contextmanager
@@ -84,7 +87,8 @@ class Graph:
         joint = self.joint
         if joint.device.type not in _DEVICE_TYPES:
             raise Unsupported(f"memopt does not plan for {joint.device.type} devices")
-        ours, eager = rewrite(joint, numbers), lower(joint, numbers, rewrite=False)
+        with doing("fusing operators"), collector_paused():
+            ours, eager = rewrite(joint, numbers), lower(joint, numbers, rewrite=False)
         return Programs(ours, eager, at_hints(joint.results, numbers))
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..activity import doing, logger
 from ..collector import collector_paused
 from ..errors import BudgetError
 from ..ir import Pattern, Values
@@ -15,6 +16,7 @@ from ..plan.planner import Searches, plan_step
 from ..plan.step import Step
 from ..runtime import trials
 from ..runtime.executable import Executable
+from ..sizes import format_bytes
 from .runner import Runner, planning
 
 _REMEMBERED = 256
@@ -47,7 +49,8 @@ class Room(NamedTuple):
     with_eager: float = 0.0  # or this, times the growth of eager's
 
 
-_ROOM, _ROOM_WHEN_SMALLEST = Room(1.5), Room(1.25)  # where there is no limit to keep to
+# Where there is no limit to keep to. A plan that saves much serves for as long as it does so.
+_ROOM, _ROOM_WHEN_SAVING, _ROOM_WHEN_SMALLEST = Room(1.5), Room(1.5, 1.1), Room(1.25)
 
 
 class Steps:
@@ -70,6 +73,8 @@ class Steps:
         if any(site.runner.program.symbolic for site in sites):
             budget = replace(budget, largest_eager=self._largest_eager[trains], share=_AIM)
         found = self._plan(sites, budget, unplanned_bytes, handed_on_bytes)
+        sizes = map(format_bytes, (found.plan.peak_bytes, found.plan.eager_peak_bytes))
+        logger.info("planned a step in %s, where eager needs %s", *sizes)
         self._largest_eager[trains] = max(self._largest_eager[trains], found.plan.eager_peak_bytes)
         if len(self._planned) >= _REMEMBERED:
             self._planned = {k: each for k, each in self._planned.items() if each.step.whole}
@@ -89,7 +94,7 @@ class Steps:
         machine = next((s.runner.machine for s in sites if s.runner.machine.card), first.machine)
         policy = first.policy if offload else first.policy._replace(host_bytes=0)
         # The search makes millions of small objects, and each sweep walks the whole fx graph.
-        with planning, trials.cleaned_up(), collector_paused():
+        with planning, doing("searching for a plan"), trials.cleaned_up(), collector_paused():
             calls = tuple(site.runner.graph_call(site.pattern) for site in sites)
             step = Step(calls, policy, first.graph.whole, *between)
             searches = {} if step.whole else self.searches
@@ -101,8 +106,10 @@ class Steps:
 
     def _room(self, planned: Planned) -> Room:
         limit, peak = planned.limit, max(1, planned.plan.peak_bytes)
+        if limit is None and not self.budget.is_min:
+            return _ROOM_WHEN_SAVING if 2 * peak <= planned.plan.eager_peak_bytes else _ROOM
         if limit is None or limit < peak:
-            return _ROOM if limit is None and not self.budget.is_min else _ROOM_WHEN_SMALLEST
+            return _ROOM_WHEN_SMALLEST
         return Room(
             limit / peak, (self.budget.fraction or 0) * planned.plan.eager_peak_bytes / peak
         )

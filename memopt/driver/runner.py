@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..activity import doing
 from ..capture.sizes import Given
 from ..collector import collector_paused
 from ..ir import Pattern, Program, Values
@@ -79,7 +80,7 @@ class Runner:
         """For the graph's `turn`-th call in a step."""
         key = plan, turn * bool(plan.stretches)  # each site's CUDA graphs have their own addresses
         if key not in self.executables:
-            with planning, collector_paused():
+            with planning, doing("compiling the plan"), collector_paused():
                 self.executables[key] = Executable(plan, pattern)
         return self.executables[key]
 

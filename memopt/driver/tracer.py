@@ -29,7 +29,8 @@ def _backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., A
         examples = [
             compat.fake.hollow_example(x) if compat.fake.is_fake(x) else x for x in examples
         ]
-    graph, attempt = Graph(module, examples, paths, call.whole, where), call.attempt
+    tokens = attempt.history.tokens if (attempt := call.attempt) else ()
+    graph = Graph(module, examples, paths, call.whole, where, tokens)
     if graph.sizes.names and attempt and attempt.may_leave_open:
         if graph.obstacle is not None:
             raise Unsupported(graph.obstacle)  # it is traced again, with fixed sizes
