@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .patching import replaced
+from .symbolic import arithmetic_remembered
 
 Locals = Mapping[str, Any]
 
@@ -52,6 +53,7 @@ def sizes_from(history: History, leave_open: bool) -> Iterator[None]:
         replaced(pgo, "_CODE_STATE", history.sizes),
         replaced(pgo.FrameStateSizeEntry, "is_size_dynamic", is_open),
         replaced(pgo.FrameStateSizeEntry, "is_stride_dynamic", lambda entry, dim: False),
+        arithmetic_remembered(),
     ):
         yield
 

@@ -51,6 +51,8 @@ class Tracer:
         self.frames = Frames(_enter.__code__.replace())  # Dynamo caches by code object
         weakref.finalize(self, compat.dynamo.forget_variants, self.frames.entry).atexit = False
         self._forwards: dict[type[nn.Module], Callable[..., Any]] = {}  # as they were traced
+        # Dynamo keeps its graphs among these, so threads that start together must share them.
+        self._globals = {"__name__": __name__, "__builtins__": __builtins__}
         self._compiled: Callable[..., Any] | None = None
 
     def forget_if_patched(self) -> bool:
@@ -64,8 +66,7 @@ class Tracer:
 
     def run(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._compiled is None:
-            scope = {"__name__": __name__, "__builtins__": __builtins__}
-            entry = types.FunctionType(self.frames.entry, scope)
+            entry = types.FunctionType(self.frames.entry, self._globals)
             self._compiled = compat.dynamo.compile_scoped(entry, _backend, lambda: current().judge)
         try:
             with making(call):

@@ -240,7 +240,7 @@ def test_a_hook_on_a_feature_sees_what_its_block_sends_back(device, shared, monk
 
     monkeypatch.setattr(find, "_FEWEST_NODES", 3)
     assert_like_eager(Stack(with_feature, collecting), device, run)
-    assert shared == [3]
+    assert shared == [2]  # the first layer's input needs no gradient
 
 
 def test_inference(device, shared, monkeypatch):

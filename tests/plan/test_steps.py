@@ -45,7 +45,7 @@ def test_each_call_site_of_one_graph_has_its_own_plan(device):
     x = torch.randn(1 << 13, 32, device=device).requires_grad_()
     budget = int(0.75 * step_bytes(eager, x))
     ours = memopt.optimize(copy.deepcopy(eager), example_inputs=x, budget=budget)
-    step, _, plan = planned(ours)
+    step, _, plan, _ = planned(ours)
     assert len(step.calls) == 6 and len(set(step.calls)) == 1
     assert len(set(plan.plans)) > 1
     assert plan.plans[0].saved_bytes() < plan.plans[-1].saved_bytes()  # the last is freed first
@@ -64,7 +64,7 @@ def test_a_tighter_budget_never_gives_a_higher_peak_across_graphs():
 
 
 def test_plans_are_plain_data_from_the_step_the_budget_and_the_machine(monkeypatch):
-    step, machine, first = planned(memopt.optimize(Block(), (1024, 32)))
+    step, machine, first, _ = planned(memopt.optimize(Block(), (1024, 32)))
     again = plan_step(step, Budget(), machine)
     monkeypatch.delattr(search, "frontier")
     monkeypatch.delattr(search, "simulate")
