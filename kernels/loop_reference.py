@@ -39,11 +39,11 @@ def _compute_dtype(loop: Loop) -> torch.dtype:
 
 
 @functools.lru_cache(4096)
-def _deaths(loop: Loop) -> list[list[int]]:
+def _deaths(values: tuple[Value, ...], stores: tuple[Store, ...]) -> list[list[int]]:
     """For each instruction, the values that it is the last to read."""
-    last = {arg: index for index, value in enumerate(loop.values) for arg in value.args}
-    stored = {store.value for store in loop.stores}
-    deaths: list[list[int]] = [[] for _ in loop.values]
+    last = {arg: index for index, value in enumerate(values) for arg in value.args}
+    stored = {store.value for store in stores}
+    deaths: list[list[int]] = [[] for _ in values]
     for arg, index in last.items():
         if arg not in stored:
             deaths[index].append(arg)
@@ -60,7 +60,7 @@ def workspace(loop: Loop) -> int:
     spans: list[set[int]] = []
     alive: dict[int, int] = {}
     most = 0
-    for index, (value, deaths) in enumerate(zip(loop.values, _deaths(loop))):
+    for index, (value, deaths) in enumerate(zip(loop.values, _deaths(loop.values, loop.stores))):
         span, itemsize = set[int]().union(*(spans[arg] for arg in value.args)), dtype.itemsize
         if value.op == "load":
             operand = loop.operands[value.detail]
@@ -145,7 +145,9 @@ def run(loop: Loop, tensors: Sequence[torch.Tensor]) -> None:
         shifts = [start * operand.strides[dim] if shape else 0 for operand in loop.operands]
 
         results: dict[int, torch.Tensor] = {}
-        for index, (value, deaths) in enumerate(zip(loop.values, _deaths(loop))):
+        for index, (value, deaths) in enumerate(
+            zip(loop.values, _deaths(loop.values, loop.stores))
+        ):
             if value.op == "load":
                 at = value.detail
                 loaded = _window(loop.operands[at], bases[at], shape, shifts[at])

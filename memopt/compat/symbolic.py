@@ -15,6 +15,7 @@ from ..ir.symbolic import Real, Symbols, is_symbolic
 from .patching import replaced
 
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_REMEMBERED = ("_add", "_sub", "_mul", "_int_floordiv", "_mod", "_eq", "_ne", "_lt", "_gt", "_ge")
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
@@ -47,7 +48,7 @@ def arithmetic_remembered() -> Iterator[None]:
         return method
 
     with contextlib.ExitStack() as stack:
-        for name in ["_add", "_sub", "_mul", "_int_floordiv", "_mod", "_sym_max", "_eq", "_ne", "_lt", "_le", "_gt", "_ge"]:
+        for name in _REMEMBERED:
             stack.enter_context(replaced(SymNode, name, remembering(getattr(SymNode, name))))
         yield
 
