@@ -38,6 +38,14 @@ def traced_code() -> types.CodeType:
     return InstructionTranslator.current_tx().f_code
 
 
+def resumed_code(code: types.CodeType) -> types.CodeType:
+    """The function's own code, if this is the rest of it after a graph break."""
+    from torch._dynamo.resume_execution import ContinueExecutionCache
+
+    resumes = ContinueExecutionCache.generated_code_metadata.get(code)
+    return code if resumes is None else resumes.code
+
+
 class Obstacle(NamedTuple):
     """What stopped Dynamo, and the user's file and line if that was in the user's code."""
 
@@ -89,6 +97,11 @@ _CONTAINER_FILES = {code.co_filename for code in _CONTAINERS}
 _LAYERS = os.path.dirname(_SEQUENTIAL.co_filename)
 
 
+def is_container(code: types.CodeType) -> bool:
+    resumes = code.co_name.startswith("torch_dynamo_resume_in")
+    return code in _CONTAINERS or (resumes and code.co_filename in _CONTAINER_FILES)
+
+
 @functools.cache
 def _unrolled(length: int) -> types.CodeType:
     """`Sequential.forward` without its loop, in which Dynamo could not resume after a break."""
@@ -125,8 +138,7 @@ class _FrameHook:
         from torch._dynamo import trace_rules
 
         code, judge = frame.f_code, self.judge()
-        resumes = code.co_name.startswith("torch_dynamo_resume_in")
-        container = code in _CONTAINERS or (resumes and code.co_filename in _CONTAINER_FILES)
+        container = is_container(code)
         if not container and trace_rules.check(code):
             if code.co_name == "forward" and code.co_filename.startswith(_LAYERS):
                 layer = frame.f_locals.get("self")

@@ -74,6 +74,7 @@ def our_settings(history: History, leave_open: bool) -> Iterator[None]:
         ),
         _tensor_hooks_break_graphs(),
         _transposes_returned(),
+        quiet("torch._dynamo.variables.tensor"),  # at `.item()` it advises a setting of no use here
         sizes_from(history, leave_open),
     ):
         tracing.active = True

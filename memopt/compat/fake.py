@@ -11,6 +11,7 @@ from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch
 
 from .autograd import without_autocast
+from .patching import replaced
 
 FakeTensor = fake_tensor.FakeTensor
 FakeTensorMode = fake_tensor.FakeTensorMode
@@ -32,14 +33,10 @@ def outside_tracing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
+def quiet(logger: str = fake_tensor.__name__) -> Iterator[None]:
     """An operator that fails on fake tensors would log its traceback, as well as raise."""
-    log = logging.getLogger(fake_tensor.__name__)
-    before, log.disabled = log.disabled, True
-    try:
+    with replaced(logging.getLogger(logger), "disabled", True):
         yield
-    finally:
-        log.disabled = before
 
 
 def call(like: Any, op: Any, build: Callable[[], tuple[Any, Any]]) -> Any:

@@ -17,6 +17,7 @@ from torch import nn
 from .. import compat, host_memory
 from ..compat.dynamo import Judge, Obstacle
 from ..compat.variants import History
+from .glue import Glue
 from .graph import Graph
 from .planned import Site
 from .runner import Runner
@@ -43,6 +44,7 @@ class Attempt:
 class Call:
     run: Callable[[Graph, Sequence[Any], "Call"], Any]  # runs each graph
     judge: Judge  # says which frames are traced
+    glue: Glue
     number: int  # among the model's calls
     module: nn.Module | None = None
     arguments: Any = None
@@ -55,6 +57,7 @@ class Call:
     whole: bool = False  # one graph does all of it
 
     traced: dict[CodeType, int] = field(default_factory=dict)  # frames, with their variants before
+    glue_frames: set[CodeType] = field(default_factory=set)  # that ran as they are
     attempt: Attempt | None = None  # the latest
     obstacles: list[Obstacle] = field(default_factory=list)  # why some code ran between graphs
     breaks: list[Obstacle] = field(default_factory=list)
@@ -73,6 +76,9 @@ class Call:
         self.sites.append(self.next_site(runner))
         self.turns[runner] += 1
         return self.sites[-1]
+
+    def is_light(self, weight: float) -> bool:
+        return self.glue.is_light(weight, self.mode, self.module)
 
     def starts_running(self) -> None:
         """It is not one graph, so the model's own code will run, and may write to its weights."""

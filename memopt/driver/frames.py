@@ -1,5 +1,7 @@
 """Which Python frames Dynamo traces for one model, and why the others run eagerly."""
 
+import math
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from types import CodeType
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import compat
 from ..compat.dynamo import Obstacle, Verdict
 from ..compat.variants import History
 from .call import Attempt, Call, current, user_line
@@ -15,6 +18,8 @@ from .limit import LIMIT_REACHED, Limit
 
 _FREE = (nn.Identity, nn.Flatten, nn.Unflatten)
 _SKIPPED_FOR_ALL = 3  # shapes at which a frame must fail, and never succeed
+_RESTLESS = 3  # variants, if they came in most of the calls so far
+_KEEPS_CHANGING = "its arguments keep changing in ways that symbolic sizes do not cover"
 _ROUND = 32  # a length that was chosen is a multiple of this, as a rule
 
 
@@ -43,9 +48,23 @@ class Frames:
         if obstacle is not None:
             self._note(code, obstacle)
             return Verdict.RUN
-        if not self.limits[code, torch.is_grad_enabled()].allows(call.number, call.size):
-            return self._refuse()
-        return Verdict.TRACE
+        variants = self.histories[code, call.mode].variants
+        if variants and code is not self.entry and not compat.dynamo.is_container(code):
+            own, with_resumes = map(call.is_light, call.glue.of_frame(code, call.mode))
+            if with_resumes:
+                call.glue_frames.add(code)
+                return Verdict.RUN
+            # It is traced only to reach its next break, and what it calls can be traced instead.
+            if own and variants >= max(_RESTLESS, call.number / 2):
+                self.skipped[code, call.mode] = Obstacle(_KEEPS_CHANGING)
+                return self.before(code)
+        if self.limits[code, torch.is_grad_enabled()].allows(call.number, call.size):
+            return Verdict.TRACE
+        if code is self.entry:
+            call.eager.setdefault(LIMIT_REACHED, user_line())
+            return Verdict.RUN_ALL
+        call.obstacles.append(Obstacle(LIMIT_REACHED))
+        return Verdict.RUN
 
     def attempts(self, code: CodeType) -> Iterator[tuple[History, bool]]:
         call = current()
@@ -81,8 +100,11 @@ class Frames:
 
     def layer_runs(self, layer: nn.Module) -> None:
         if not isinstance(layer, _FREE):
-            reason = f"{type(layer).__name__} ran outside every graph"
-            current().obstacles.append(Obstacle(reason, user_line()))
+            call, reason = current(), f"{type(layer).__name__} ran outside every graph"
+            call.obstacles.append(Obstacle(reason, user_line()))
+            for frame, _ in traceback.walk_stack(None) if call.glue_frames else ():
+                if frame.f_code in call.glue_frames:  # it is no glue after all
+                    call.glue.saw_graph(frame.f_code, call.mode, math.inf)
 
     def _note(self, code: CodeType, obstacle: Obstacle) -> None:
         if code is self.entry:
@@ -91,7 +113,3 @@ class Frames:
             name = "the model" if code is self.entry else code.co_qualname
             reason = f"Dynamo skips {name}: {obstacle.reason}"
             current().obstacles.append(obstacle._replace(reason=reason))
-
-    def _refuse(self) -> Verdict:
-        current().eager.setdefault(LIMIT_REACHED, user_line())
-        return Verdict.RUN_ALL

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from .. import compat
-from ..activity import doing
+from ..activity import doing, logger
 from ..capture.joint import Joint, trace
 from ..capture.results import Source
 from ..capture.sizes import Given, OpenSizes
@@ -20,6 +20,7 @@ from ..errors import Unsupported, first_line
 from ..ir import Program, Values, at_hints
 from ..rewrite import rewrite
 from ..rewrite.lower import lower
+from ..terminal import printable
 
 _DEVICE_TYPES = ("cpu", "cuda")
 _COPY = torch.ops.aten.copy_.default
@@ -79,11 +80,25 @@ class Graph:
         """
         if (programs := self._programs) is None and self.obstacle is None:
             with self._falling_back():
-                programs = self.lowered(self.sizes.translator(values))
+                programs = self._lowered(self.sizes.translator(values))
                 self._programs = None if values else programs
         return programs
 
-    def lowered(self, numbers: Translator) -> Programs:
+    def left_open(
+        self, values: Values, earlier: Sequence[Values], changed: Collection[str]
+    ) -> Programs | None:
+        """For these sizes, and others too. None if each will need its own."""
+        try:
+            return self._lowered(self.sizes.translator(values, earlier, changed))
+        except Unsupported as error:
+            logger.info("each size needs its own plan: %s", printable(error))
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception:
+            logger.exception("each size needs its own plan, for a fault in memopt")
+        return None
+
+    def _lowered(self, numbers: Translator) -> Programs:
         joint = self.joint
         if joint.device.type not in _DEVICE_TYPES:
             raise Unsupported(f"memopt does not plan for {joint.device.type} devices")

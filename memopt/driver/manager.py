@@ -20,6 +20,7 @@ from ..runtime.probe import machine_in_hand
 from . import fallbacks, share_keys
 from .call import Call, EndOfRehearsal, Line, user_line
 from .gaps import Gaps
+from .glue import Glue
 from .graph import Graph, Programs
 from .ledger import Ledger, Status
 from .options import Options
@@ -33,7 +34,7 @@ class Manager:
     def __init__(self, options: Options, may_run: bool = True) -> None:
         """Unless planning `may_run` library calls, their workspaces are estimated."""
         self.options, self.may_run = options, may_run
-        self.ledger, self.gaps, self.tracer = Ledger(), Gaps(), Tracer()
+        self.ledger, self.gaps, self.glue, self.tracer = Ledger(), Gaps(), Glue(), Tracer()
         self._machines: dict[torch.device, Machine] = {}
         self._keys: dict[str, str] = {}
         self._keys_seen = -1
@@ -69,7 +70,7 @@ class Manager:
             self._keys = keys
         if self.tracer.forget_if_patched():
             self._forget_plans()
-        return Call(self.run, self.tracer.frames, next(self._numbers), module, arguments)
+        return Call(self.run, self.tracer.frames, self.glue, next(self._numbers), module, arguments)
 
     def make(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run the call, and plan its step now that all its graphs are known."""
@@ -79,7 +80,8 @@ class Manager:
             unplanned = self.gaps.note(call, result, first_node)
             call.last_nodes.clear()
             if call.sites:
-                self.steps.planned(call.sites, unplanned, call.handed_on)
+                planned = self.steps.planned(call.sites, unplanned, call.handed_on)
+                self.glue.saw_step(call.mode, planned.plan.peak_bytes)
         return result
 
     def settle(self, call: Call) -> None:

@@ -1,5 +1,6 @@
 """Run one model's calls under Dynamo, which hands each graph that it finds back to the call."""
 
+import math
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,9 +9,12 @@ from typing import Any
 from torch import fx, nn
 
 from .. import compat
+from ..activity import logger
 from ..errors import Unsupported
+from ..terminal import printable
 from .call import Call, current, making, user_line
 from .frames import Frames
+from .glue import weight_of
 from .graph import Graph
 
 
@@ -33,14 +37,21 @@ def _backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., A
     graph = Graph(module, examples, paths, call.whole, where, tokens)
     if graph.sizes.names and attempt and attempt.may_leave_open:
         if graph.obstacle is not None:
-            raise Unsupported(graph.obstacle)  # it is traced again, with fixed sizes
+            report = logger.error if graph.fault else logger.info
+            report("each size needs its own trace: %s\n%s", printable(graph.obstacle), graph.fault)
+            raise Unsupported(graph.obstacle)
         attempt.left_open = True
         compat.variants.give_way_to_fixed(attempt.history)
+    weight = math.inf if call.whole or graph.sizes.names else weight_of(module)
 
     def run(*inputs: Any) -> Any:
         call = current()
         if broken is not None:
             call.breaks.append(broken)
+        if not graph.whole:
+            call.glue.saw_graph(code, call.mode, weight)
+            if not call.faking and call.is_light(weight):
+                return module(*inputs)
         return call.run(graph, inputs, call)
 
     return run

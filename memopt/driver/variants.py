@@ -7,7 +7,6 @@ Sizes that keep coming back earn a fixed one, with specialised kernels and CUDA 
 from collections import OrderedDict
 from collections.abc import Callable
 
-from ..errors import Unsupported
 from ..ir import Values
 from .call import Call
 from .graph import Graph, Programs
@@ -48,12 +47,9 @@ class Variants:
         if not self.limit.allows(call.number, call.size):
             return LIMIT_REACHED
         if values and self.can_be_open and not found:
-            try:
-                numbers = self.graph.sizes.translator(values, list(self.open), self.changed)
-                runner = make(self.graph, self.graph.lowered(numbers))
-                return self.open.setdefault(values, runner)
-            except Unsupported:
-                self.can_be_open = False
+            if programs := self.graph.left_open(values, list(self.open), self.changed):
+                return self.open.setdefault(values, make(self.graph, programs))
+            self.can_be_open = False
         if (programs := self.graph.rewritten(values)) is None:
             return str(self.graph.obstacle)
         return self.fixed.setdefault(values, make(self.graph, programs))

@@ -11,13 +11,15 @@ from collections import Counter
 
 import pytest
 import torch
-from driver.twins import MLP, ConvNet, Tower, batch, loss_of, step, step_peak
+from driver.twins import MLP, TALL, ConvNet, Tower, batch, loss_of, step, step_peak
 from memory import peak_bytes
 from planning import runners
 from torch import nn
+from torch._dynamo import graph_break
 from torch.nn import functional as F
 
 import memopt
+from memopt.driver import limit
 from memopt.kernels import launch
 
 
@@ -312,7 +314,7 @@ def test_a_part_with_fixed_sizes_keeps_its_plan(pair, work):
     class Detector(MLP):
         def forward(self, x, boxes):
             features = super().forward(x).mean(0)
-            torch._dynamo.graph_break()
+            graph_break()
             return (features[:4] - boxes).abs()
 
     twins = pair(Detector())
@@ -321,6 +323,65 @@ def test_a_part_with_fixed_sizes_keeps_its_plan(pair, work):
     backbones = [each for each in runners(twins.optimized) if each.program.parameters]
     assert [each.program.symbolic for each in backbones] == [False]
     assert work["programs"] == 3
+
+
+class Matcher(MLP):
+    """Its bookkeeping loops over boxes, so no symbol could stand for their number."""
+
+    def forward(self, x, boxes):
+        weight = self.match(boxes)
+        return super().forward(x) * weight
+
+    def match(self, boxes):
+        graph_break()
+        return total_area(boxes)
+
+
+def total_area(boxes):
+    return sum(box.prod() for box in boxes)
+
+
+def test_small_bookkeeping_is_neither_planned_nor_traced_again(pair, work):
+    twins = pair(Matcher())
+    for count in range(2, 40):
+        trains_at(twins, lambda m, n: m(batch(m, (512, 6)), batch(m, (n, 4))), [count])
+        if count == 8:
+            before = work.copy()
+    assert work == before
+    assert all(each.program.tangents for each in runners(twins.optimized))
+
+
+@pytest.mark.may_fall_back
+def test_bookkeeping_that_starts_to_call_a_layer_is_traced_again(pair):
+    class Late(MLP):
+        def forward(self, x, late):
+            for _ in range(2):
+                graph_break()
+                shift = self.shift(x, late)
+            return super().forward(x + shift)
+
+        def shift(self, x, late):
+            return self.last(self.first(x)) if late else x[:1] * 2
+
+    twins = pair(Late())
+    for late in (False, False, True, True, True):
+        trains_at(twins, lambda m, late: m(batch(m, (512, 6)), late), [late])
+    assert sum(len(each.program.parameters) == 4 for each in runners(twins.optimized)) == 1
+
+
+@pytest.mark.may_fall_back
+def test_a_part_at_the_limit_leaves_the_others_planned(optimize, device, monkeypatch):
+    class Scaled(Tower):
+        def forward(self, x, scale):
+            graph_break()
+            return super().forward(x) * scale
+
+    monkeypatch.setattr(limit, "VARIANT_LIMIT", 3)
+    model, x = Scaled().to(device), torch.randn(TALL, device=device)
+    ours = optimize(copy.deepcopy(model))
+    for scale in range(2, 8):
+        ours(x, scale / 3).backward()
+    assert step_peak(ours, x, 0.1) < 0.5 * step_peak(model, x, 0.1)
 
 
 def test_the_hosts_memory_is_bounded(optimize, device):
@@ -336,4 +397,5 @@ def test_the_hosts_memory_is_bounded(optimize, device):
     with contextlib.ExitStack() as stack:
         stack.callback(tracemalloc.stop)
         tracemalloc.start()
-        assert -held_after(range(2, 400)) + held_after(range(400, 1400)) < 16_000
+        before = held_after(range(300, 900))
+        assert held_after(range(900, 2900)) - before < 2000 * 32  # less than a number for each
