@@ -3,6 +3,7 @@
 Within an arena such an access lands in a neighbour, where not even compute-sanitizer sees it.
 """
 
+import sys
 import threading
 
 from triton.runtime.interpreter import InterpreterBuilder
@@ -12,14 +13,18 @@ from memopt.runtime.instructions import InstructionWriter
 _running = threading.local()
 
 
-def _span(view, tensor):
-    start = tensor.data_ptr() - view.offset * view.dtype.itemsize
-    return start, start + (view.storage.replaces or view.storage).nbytes
+def _extent(view):
+    """The bytes of its storage that are before the view, and all of them."""
+    return view.offset * view.dtype.itemsize, (view.storage.replaces or view.storage).size
 
 
-def bounded(run, views):
+def bounded(run, extents):
+    """`extents` is source, since they may depend on the sizes that the caller has been given."""
+
     def bounded_run(launch, *tensors):
-        _running.spans = list(map(_span, views, tensors))
+        known = eval(extents, {}, sys._getframe(1).f_locals)
+        starts = [tensor.data_ptr() - before for tensor, (before, _) in zip(tensors, known)]
+        _running.spans = [(start, start + size) for start, (_, size) in zip(starts, known)]
         try:
             run(launch, *tensors)
         finally:
@@ -50,7 +55,8 @@ def install():
         if self.current.in_triton:
             op = self.current.op
             callee = self.lines[-1].partition("(")[0]
-            self.names[callee] = bounded(self.names[callee], op.kind.run(op)[1])
+            extents = self.number(tuple(map(_extent, op.kind.run(op)[1])))
+            self.names[callee] = bounded(self.names[callee], extents)
 
     InstructionWriter.kernel = write_bounded_kernel
     _check_accesses("create_masked_load", 0)

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 import memopt
 
-IMAGES = [(5, 8, 19, 22), (4, 8, 18, 21), (3, 8, 9, 16), (2, 8, 16, 11)]
-TOKENS = [(5, 21, 16), (4, 19, 16), (3, 8, 16), (2, 17, 16)]
+IMAGES = [(4, 8, 13, 16), (3, 8, 12, 15), (2, 8, 9, 14), (2, 8, 12, 9)]
+TOKENS = [(4, 15, 16), (3, 14, 16), (2, 8, 16), (2, 13, 16)]
 
 
 def attention(x):
@@ -66,4 +66,5 @@ def test_other_sizes_than_the_planned_ones(device, kernels, case):
         x = torch.randn(shape, device=device)
         torch.testing.assert_close(observe(ours, [x]), observe(eager, [x]), rtol=1e-3, atol=1e-3)
     assert_planned(ours)
-    assert [each.program.symbolic for each in runners(ours)] == [False, True]
+    open_plans = 2 if case == "capped" else 1  # one on each side of the cap
+    assert [each.program.symbolic for each in runners(ours)] == [False] + [True] * open_plans
