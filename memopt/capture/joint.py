@@ -1,6 +1,7 @@
 """Trace one of Dynamo's graphs, with its backward, down to ATen."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,14 +40,15 @@ class Joint:
     offsets: Mapping[int, int]  # inputs that must start here in their storage
     run_eagerly: Callable[..., list[torch.Tensor]]  # gives the outputs, under PyTorch's autograd
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
         """The device that most of the work is on."""
         sizes: dict[torch.device, int] = {}
         for node in self.module.graph.nodes:
             if isinstance(value := node.meta.get("val"), torch.Tensor):
                 weight = 1 if value.device.type == "cpu" else 1 << 40
-                sizes[value.device] = sizes.get(value.device, 0) + example(value.numel()) * weight
+                count = math.prod(map(example, value.shape))
+                sizes[value.device] = sizes.get(value.device, 0) + count * weight
         return max(sizes, key=lambda device: sizes[device], default=torch.device("cpu"))
 
 

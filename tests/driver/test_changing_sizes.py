@@ -284,6 +284,27 @@ def test_a_budget_holds_at_every_size(optimize, device, budget):
         assert step_peak(ours, x) <= 1.03 * (budget * largest if budget < 1 else budget), rows
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", [sorted, list, reversed], ids=["rising", "mixed", "reversed"])
+def test_reserved_memory_follows_the_largest_step(optimize, device, order):
+    layers = (m for _ in range(6) for m in (nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)))
+    model = optimize(nn.Sequential(*layers).to(device), budget=None)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    for rows in order(random.Random(0).sample(range(20_000, 60_000), 30)):
+        model(batch(model, (rows, 512))).sum().backward()
+    allowed = 1.1 * torch.cuda.max_memory_allocated() + (256 << 20)
+    assert torch.cuda.max_memory_reserved() - before <= allowed
+
+
+@pytest.mark.gpu
+def test_offload_at_several_sizes(pair):
+    twins = pair(Tower(), offload=True)
+    for rows in (400_000, 390_000, 200_001, 450_000):
+        twins.step((rows, 16), tolerance=2e-3)
+
+
 @pytest.mark.settings(dtype="float32")
 def test_inference_in_slices(optimize, device, work):
     model = nn.Sequential(nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 16)).to(device)

@@ -37,7 +37,11 @@ def compile_all(architecture):
     )
     inputs = torch.zeros(32, 8, 32, 32, dtype=torch.bfloat16), torch.zeros(32, dtype=torch.int64)
     model = memopt.optimize(Lambda(everything, *parts).bfloat16(), example_inputs=inputs)
-    ops = [step.op for step in memopt.status(model).plans[0].schedule.instructions]
+    if architecture == 90:  # with symbolic sizes
+        model(torch.zeros(24, 8, 28, 36, dtype=torch.bfloat16), torch.zeros(24, dtype=torch.int64))
+    plan = memopt.status(model).plans[-1]
+    assert plan.schedule.program.symbolic == (architecture == 90)
+    ops = [step.op for step in plan.schedule.instructions]
     kernels = [op.kind.run(op)[0] for op in ops if op.form in (Form.LOOP, Form.KERNEL)]
     used = {
         value.op for kernel in kernels if hasattr(kernel, "loop") for value in kernel.loop.values

@@ -51,6 +51,10 @@ CASES = {
     "slices": (TOKENS, Lambda(lambda x: (x[:, 1:] * x[:, :-1], x[:, ::2] + 1, x[:, -1].cos()))),
     "halves": (TOKENS, Lambda(lambda x: tuple(part.exp() for part in x.chunk(2, 1)))),
     "capped": (TOKENS, Lambda(lambda x: x[:, :12].tanh() * min(x.shape[1], 10))),
+    "windows": (
+        TOKENS,
+        Lambda(lambda x: (x.unfold(1, 3, 2) * 2, (x @ x.mT).diagonal(1, 1, 2) + 1)),
+    ),
     "positions": (TOKENS, Lambda(lambda x: x * torch.arange(x.shape[1]).to(x)[:, None])),
     "attention": (TOKENS, Lambda(attention)),
     "cross-entropy": (TOKENS, Lambda(classified, nn.Linear(16, 4099))),

@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 from compare import Lambda, assert_matches_eager
+from driver.twins import Tower
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from networks import network
@@ -130,3 +131,14 @@ def test_the_verifier_sees_statistics_updated_twice(plan):
         verify(
             dataclasses.replace(plan, schedule=dataclasses.replace(plan.schedule, program=fewer))
         )
+
+
+def test_the_verifier_sees_buffers_that_would_overlap_at_other_sizes():
+    model = memopt.optimize(Tower())
+    for rows in (64, 48):
+        model(torch.randn(rows, 16))
+    verify(plan := memopt.status(model).plans[-1])
+    top = max(upper for _, upper in plan.order)
+    loose = tuple(pair for pair in plan.order if top not in pair)
+    with pytest.raises(InvalidPlan, match="at some sizes"):
+        verify(dataclasses.replace(plan, order=loose))
