@@ -1,8 +1,10 @@
 """`optimize` and its companions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from types import MethodType
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import fx, jit, nn
 
 from . import compat
@@ -10,6 +12,7 @@ from .driver import install, share_keys
 from .driver.backend import CompiledGraph
 from .driver.call import Call
 from .driver.examples import example_for
+from .driver.functions import PlannedFunction, Reached
 from .driver.ledger import Status
 from .driver.manager import Manager
 from .driver.options import Options, one_of
@@ -18,6 +21,7 @@ from .errors import BadInput
 from .runtime import arena
 
 Model = TypeVar("Model", bound=nn.Module)
+Target = TypeVar("Target", bound=Callable[..., Any])  # a module, or any other callable
 
 
 def unwrapped(model: Any) -> nn.Module:
@@ -30,8 +34,24 @@ def unwrapped(model: Any) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
+def _is_function(model: Any) -> bool:
+    """Whether it is a callable other than a module. Raises if it is neither."""
+    if isinstance(model, type):
+        raise TypeError(f"model is the class {model.__name__}: pass an instance of it")
+    if not callable(model):
+        raise TypeError(
+            f"model must be a torch.nn.Module or a function; got {type(model).__name__}"
+        )
+    return not isinstance(model, nn.Module)
+
+
+def _planned_function(model: Any) -> PlannedFunction | None:
+    function = model.__func__ if isinstance(model, MethodType) else model
+    return function if isinstance(function, PlannedFunction) else None
+
+
 def optimize(
-    model: Model,
+    model: Target,
     input_size: int | Sequence[int] | Sequence[Sequence[int]] | None = None,
     *,
     example_inputs: Any = None,
@@ -43,8 +63,11 @@ def optimize(
     mode: str | None = None,
     remove_grads: bool = False,
     kernels: str = "auto",
-) -> Model:
+) -> Target:
     """Make the model train and run in less memory. Returns the same object.
+
+    Any other callable, such as a function that calls a model and computes its loss, is left as
+    it is, and a planned one is returned.
 
     Args:
         input_size: The shape to plan first, a list of shapes for several inputs, or an int S for
@@ -63,8 +86,15 @@ def optimize(
     Raises:
         BudgetError: If no plan for the given input fits the budget.
     """
-    module = unwrapped(model)
-    if isinstance(module, jit.ScriptModule):
+    module: nn.Module
+    function: PlannedFunction | None = None
+    previous: PlannedFunction | install.OptimizedForward | None
+    if _is_function(model):
+        function = previous = model if isinstance(model, PlannedFunction) else PlannedFunction(model)
+        module = Reached(function.function, (example_inputs, example_kwargs))
+    else:
+        previous = install.installed(module := unwrapped(model))
+    if isinstance(module, jit.ScriptModule) or isinstance(model, torch.ScriptFunction):
         raise TypeError("model is TorchScript, which cannot be captured: pass the original module")
     options = Options(budget, sharing, inplace, offload, kernels)
     one_of("mode", mode, None, "training", "inference")
@@ -77,7 +107,7 @@ def optimize(
         options.uses_triton(parameter.device)
     example = example_for(module, input_size, example_inputs, example_kwargs)
 
-    manager, previous = Manager(options), install.installed(module)
+    manager = Manager(options)
     flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
     try:
         _set_requires_grad(previous.frozen if previous else (), True)
@@ -91,8 +121,11 @@ def optimize(
         raise
     if remove_grads:
         module.zero_grad(set_to_none=True)
-    install.install(module, manager, frozen)
-    return model
+    if function is None:
+        install.install(module, manager, frozen)
+        return model
+    function.manager, function.frozen = manager, frozen
+    return cast(Target, function)
 
 
 def _prepare(manager: Manager, call: Call, names_batch: bool) -> None:
@@ -111,19 +144,24 @@ def _set_requires_grad(parameters: Sequence[nn.Parameter], value: bool) -> None:
             parameter.requires_grad = value
 
 
-def restore(model: Model) -> Model:
+def restore(model: Target) -> Target:
     """Undo `optimize`, and release its memory. Does nothing to a model that is not optimized."""
-    if (forward := install.own(unwrapped(model))) is not None:
+    if _is_function(model):
+        if (function := _planned_function(model)) is not None:
+            _set_requires_grad(function.frozen, True)
+            function.manager, function.frozen = None, ()
+            arena.release()
+    elif (forward := install.own(unwrapped(model))) is not None:
         _set_requires_grad(forward.frozen, True)
         install.uninstall(forward)
         arena.release()
     return model
 
 
-def status(model: nn.Module) -> Status:
+def status(model: Callable[..., Any]) -> Status:
     """How the calls since `optimize` ran, and the plans made for them."""
-    forward = install.installed(unwrapped(model))
-    return forward.manager.status() if forward and forward.manager else Status(0, {}, [])
+    found = _planned_function(model) if _is_function(model) else install.installed(unwrapped(model))
+    return found.manager.status() if found and found.manager else Status(0, {}, [], optimized=False)
 
 
 def share_key(module: Model, key: str) -> Model:

@@ -83,8 +83,11 @@ class Judge(Protocol):
 
     def failed(self, code: types.CodeType, obstacle: Obstacle, for_good: bool) -> None: ...
 
-    def layer_runs(self, layer: torch.nn.Module) -> None:
+    def layer_runs(self, layer: torch.nn.Module, arguments: Any) -> None:
         """One of torch.nn's own layers is called outside every graph."""
+
+    def function_runs(self, code: types.CodeType) -> None:
+        """The `forward` of a custom `autograd.Function` is called outside every graph."""
 
 
 # Dynamo starts no graph inside torch.nn, so one break in these would leave all their layers eager.
@@ -119,6 +122,12 @@ def _worth_unrolling(layers: torch.nn.Sequential) -> bool:
     return torch.is_grad_enabled() or any(k.__module__.startswith("torch.nn.") for k in stock)
 
 
+def _is_autograd_forward(frame: Any) -> bool:
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    return code.co_name == "forward" and issubclass(type(first), torch.autograd.function.FunctionCtx)
+
+
 class _FrameHook:
     """What Python calls in place of Dynamo's own hook.
 
@@ -143,9 +152,13 @@ class _FrameHook:
             if code.co_name == "forward" and code.co_filename.startswith(_LAYERS):
                 layer = frame.f_locals.get("self")
                 if isinstance(layer, torch.nn.Module):
-                    judge.layer_runs(layer)
+                    judge.layer_runs(layer, list(frame.f_locals.values()))
                     return _as_it_is(Verdict.RUN)
             return self._torchdynamo_orig_backend(frame, *state)
+        if _is_autograd_forward(frame):
+            # The Function was not captured. It chooses what it saves, so a plan would gain nothing.
+            judge.function_runs(code)
+            return _as_it_is(Verdict.RUN_ALL)
         if code is _SEQUENTIAL and not _worth_unrolling(frame.f_locals["self"]):
             return _as_it_is(Verdict.RUN)
         verdict = judge.before(code)

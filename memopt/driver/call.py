@@ -49,6 +49,7 @@ class Call:
     module: nn.Module | None = None
     arguments: Any = None
     rehearsal: bool = False  # made by `optimize`: nothing is counted, saved or left changed
+    may_run: bool = True  # in a rehearsal, as far as graph breaks require
     faking: Faking | None = None  # for a rehearsal on fake tensors: enters their mode
 
     sites: list[Site] = field(default_factory=list)  # the planned graphs, in their order
@@ -63,6 +64,9 @@ class Call:
     breaks: list[Obstacle] = field(default_factory=list)
     own_nodes: list[range] = field(default_factory=list)  # autograd's numbers for planned graphs'
     last_nodes: list[Any] = field(default_factory=list)  # autograd nodes that fed planned graphs
+    unplanned_bytes: int = 0  # of the tensors that eager graphs and layers took or made
+    ran_layers: bool = False  # outside every graph
+    saved_between: int = 0  # bytes, by the code between graphs
     handed_on: int = 0  # the most bytes of `results` that were alive when a graph started
     results: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
 
@@ -82,6 +86,8 @@ class Call:
 
     def starts_running(self) -> None:
         """It is not one graph, so the model's own code will run, and may write to its weights."""
+        if not self.may_run:
+            raise EndOfRehearsal
         if self.rehearsal and self.module is not None and self.weights is None:
             weights = [p.data for p in self.module.parameters() if compat.tensors.is_plain(p)]
             if 2 * sum(weight.nbytes for weight in weights) > host_memory.available():
@@ -116,13 +122,19 @@ def current() -> Call:
     return _calls.current
 
 
+def in_a_call() -> bool:
+    return getattr(_calls, "active", False)
+
+
 @contextlib.contextmanager
-def making(call: Call) -> Iterator[None]:
-    outer, _calls.current = getattr(_calls, "current", None), call
+def making(call: Call | None) -> Iterator[None]:
+    """None stands for a call that runs eagerly."""
+    outer = getattr(_calls, "current", None), in_a_call()
+    _calls.current, _calls.active = call or outer[0], True
     try:
         yield
     finally:
-        _calls.current = outer
+        _calls.current, _calls.active = outer
 
 
 def user_line() -> Line:

@@ -8,6 +8,8 @@ from torch import nn
 
 from .. import compat
 
+DECODING = "decoding with a key-value cache has new shapes at every token"
+
 
 def is_lazy(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
@@ -21,7 +23,13 @@ def reason_not_to_plan() -> str | None:
 
 
 def reason_in(kwargs: Mapping[str, Any]) -> str | None:
+    decodes = not torch.is_grad_enabled() and any(map(_is_filled_cache, kwargs.values()))
+    return DECODING if decodes else None
+
+
+def _is_filled_cache(value: Any) -> bool:
     """Hugging Face's caches come under several keywords, so they are known by a method."""
-    if not torch.is_grad_enabled() and any(hasattr(x, "get_seq_length") for x in kwargs.values()):
-        return "decoding with a key-value cache has new shapes at every token"
-    return None
+    try:
+        return hasattr(value, "get_seq_length") and bool(value.get_seq_length() > 0)
+    except ValueError:  # one that holds only recurrent states has no length
+        return True

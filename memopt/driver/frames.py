@@ -14,6 +14,7 @@ from .. import compat
 from ..compat.dynamo import Obstacle, Verdict
 from ..compat.variants import History
 from .call import Attempt, Call, current, user_line
+from .coverage import bytes_in
 from .limit import LIMIT_REACHED, Limit
 
 _FREE = (nn.Identity, nn.Flatten, nn.Unflatten)
@@ -98,13 +99,19 @@ class Frames:
             self.skipped[key if always else (code, call.signature)] = obstacle
         self._note(code, obstacle)
 
-    def layer_runs(self, layer: nn.Module) -> None:
+    def layer_runs(self, layer: nn.Module, arguments: Any) -> None:
         if not isinstance(layer, _FREE):
             call, reason = current(), f"{type(layer).__name__} ran outside every graph"
             call.obstacles.append(Obstacle(reason, user_line()))
+            call.ran_layers = True
+            call.unplanned_bytes += bytes_in(arguments)
             for frame, _ in traceback.walk_stack(None) if call.glue_frames else ():
                 if frame.f_code in call.glue_frames:  # it is no glue after all
                     call.glue.saw_graph(frame.f_code, call.mode, math.inf)
+
+    def function_runs(self, code: CodeType) -> None:
+        reason = f"{code.co_qualname} ran outside every graph"
+        current().obstacles.append(Obstacle(reason, user_line()))
 
     def _note(self, code: CodeType, obstacle: Obstacle) -> None:
         if code is self.entry:

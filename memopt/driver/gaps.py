@@ -10,6 +10,7 @@ from .. import compat
 from ..compat.dynamo import Obstacle
 from ..compat.tensors import tensors_in
 from .call import Call, user_line
+from .glue import NEGLIGIBLE
 
 _REMEMBERED = 256
 _UNKNOWN = Obstacle("it is in code that Dynamo skips")
@@ -22,26 +23,31 @@ class Gaps:
         self._saved: dict[Hashable, int] = {}
         self._harmless: set[Obstacle] = set()  # seen to save nothing, as a loop over blocks does
 
-    def note(self, call: Call, result: Any, first_node: int) -> int:
-        """Add any gap to the call's eager reasons. Returns the bytes that gaps save."""
+    def measure(self, call: Call, result: Any, first_node: int) -> bool:
+        """Set the call's `saved_between`. Returns whether it has made any autograd node."""
         nodes = compat.autograd.nodes_made() - first_node
-        disabled = [each for each in call.breaks if "disable" in each.reason]
-        obstacles, saved = call.obstacles + disabled, 0
         if nodes > sum(map(len, call.own_nodes)):
             key = tuple(call.sites), nodes, call.signature
             if key not in self._saved:
                 if len(self._saved) >= _REMEMBERED:
                     self._saved.clear()
                 self._saved[key] = _saved_bytes(call, result, first_node)
-            saved = self._saved[key]
-        if nodes and not saved and call.sites:
+            call.saved_between = self._saved[key]
+        return nodes > 0
+
+    def note(self, call: Call, made_nodes: bool, step_bytes: int) -> None:
+        """Add any gap that matters, beside a step of this size, to the call's eager reasons."""
+        disabled = [each for each in call.breaks if "disable" in each.reason]
+        obstacles = call.obstacles + disabled
+        slight = not call.ran_layers and call.saved_between * NEGLIGIBLE < step_bytes
+        saved = call.saved_between > 0 and not slight
+        if made_nodes and not saved and call.sites:
             self._harmless.update(obstacles)
         harmful = [each for each in obstacles if each not in self._harmless]
         if not call.eager and (saved or harmful or not call.sites):
             reason, where = next(iter(harmful + obstacles + call.breaks), _UNKNOWN)
             part = "part of the call" if call.sites else "the call"
             call.eager[f"{part} was not captured: {reason}"] = where or user_line()
-        return saved
 
 
 def _saved_bytes(call: Call, result: Any, first_node: int) -> int:

@@ -15,7 +15,7 @@ from torch import fx, nn
 from .. import compat
 from ..compat.symbolic import example
 
-_NEGLIGIBLE = 16  # times smaller than the step
+NEGLIGIBLE = 16  # times smaller than the step
 
 
 def weight_of(graph: fx.GraphModule) -> float:
@@ -53,7 +53,7 @@ class Glue:
         if math.isinf(weight) or model is None:
             return False
         peak = self._peaks[mode] or 2 * sum(map(_nbytes, model.parameters()))
-        return weight * _NEGLIGIBLE < peak
+        return weight * NEGLIGIBLE < peak
 
     def of_frame(self, code: CodeType, mode: Hashable) -> tuple[float, float]:
         """The heaviest graph of a frame, and of all the parts that breaks cut its function into."""

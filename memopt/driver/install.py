@@ -1,7 +1,7 @@
 """Put memopt in front of a module's `forward`, and take it out again.
 
 It is an attribute of the instance, so the class and the `state_dict` stay as they are. It copies
-and pickles with the module, and then belongs to the copy.
+and pickles with the module, and then belongs to the copy. For calls that go round it, see `parts`.
 """
 
 import contextlib
@@ -18,6 +18,9 @@ from torch import fx, nn
 
 from .. import compat
 from ..errors import BadInput
+from . import parts
+from .call import in_a_call, user_line
+from .coverage import MODEL, Visit
 from .manager import Manager
 from .options import Options
 
@@ -118,6 +121,7 @@ class OptimizedForward:
         attributes = self._attributes
         for name in _OURS:
             attributes.pop(name, None)
+        compat.interception.release(attributes)
         if attributes.get("forward") is self:
             del attributes["forward"]
             if self.previous is not None:
@@ -130,6 +134,7 @@ class OptimizedForward:
             "previous": self.previous,
             "manager": self.manager and dataclasses.asdict(self.manager.options),
             "frozen": self.frozen,
+            "parts": parts.watched(self),  # the module itself is still empty when this is loaded
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -141,6 +146,9 @@ class OptimizedForward:
         OptimizedForward.__init__(
             self, state["module"], state["previous"], manager, state["frozen"]
         )
+        if manager is not None:
+            compat.interception.intercept(state["module"], _model_called)
+            parts.watch(self, state.get("parts", {}))
 
 
 def _module_died(
@@ -153,6 +161,35 @@ def _module_died(
         alive.detach()
 
 
+def _model_called(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Handles `model(...)`, which may no longer lead to memopt's `forward`."""
+    forward, outermost = installed(module), vars(module).get("forward")
+    if forward is None or forward.manager is None or outermost is forward or in_a_call():
+        return call(*args, **kwargs)
+    if forward._module() is module and _was_peeled_off(forward, outermost):
+        is_plain = outermost is None or _function_of(outermost) is type(module).forward
+        forward.previous = None if is_plain else outermost
+        vars(module)["forward"] = forward
+    ledger = forward.manager.ledger
+    before, result = ledger.total, call(*args, **kwargs)
+    if ledger.total == before and parts.is_a_real_call():
+        ledger.coverage.add(MODEL, Visit(0, 0))
+        ledger.count_eager(parts.BYPASSED, user_line())
+    return result
+
+
+def _was_peeled_off(forward: OptimizedForward, outermost: Any) -> bool:
+    """Whether someone has unwrapped `forward` down to a function that memopt stood in front of."""
+    function: Any = forward.__wrapped__
+    while function is not None and _function_of(function) is not _function_of(outermost):
+        function = getattr(function, "__wrapped__", None)
+    return function is not None or outermost is None
+
+
+def _function_of(method: Any) -> Any:
+    return method.__func__ if inspect.ismethod(method) else method
+
+
 def installed(module: nn.Module) -> OptimizedForward | None:
     return vars(module).get(ATTRIBUTE)
 
@@ -160,6 +197,7 @@ def installed(module: nn.Module) -> OptimizedForward | None:
 def _attach(forward: OptimizedForward, module: nn.Module) -> None:
     replicate = functools.partial(OptimizedForward.replicate, forward)
     vars(module).update({ATTRIBUTE: forward, "forward": forward, _REPLICATE: replicate})
+    compat.interception.intercept(module, _model_called)
     if isinstance(module, fx.GraphModule):  # it copies itself from its graph, not its attributes
         vars(module)["__deepcopy__"] = functools.partial(_deepcopy, forward)
         vars(module)["__reduce_ex__"] = functools.partial(_reduce, forward)
@@ -171,7 +209,7 @@ def _lifted(forward: OptimizedForward) -> Iterator[dict[str, Any]]:
     attributes = vars(forward.module)
     ours = {name: attributes.pop(name) for name in (*_OURS, "forward") if name in attributes}
     try:
-        yield forward.__getstate__() | {"module": None, "previous": None}
+        yield forward.__getstate__() | {"module": None, "previous": None, "parts": {}}
     finally:
         attributes.update(ours)
 
@@ -191,6 +229,7 @@ def reinstalled(make: Callable[..., nn.Module], args: Any, state: dict[str, Any]
     module, forward = make(*args), OptimizedForward.__new__(OptimizedForward)
     forward.__setstate__(state | {"module": module})
     _attach(forward, module)
+    parts.watch(forward, parts.found_in(module, installed))
     return module
 
 
@@ -200,9 +239,10 @@ def install(module: nn.Module, manager: Manager, frozen: tuple[nn.Parameter, ...
         uninstall(forward)
         forward = None
     if forward is None:
-        _attach(OptimizedForward(module, vars(module).get("forward"), manager, frozen), module)
-    else:
-        forward.manager, forward.frozen = manager, frozen
+        forward = OptimizedForward(module, vars(module).get("forward"), manager, frozen)
+        _attach(forward, module)
+    forward.manager, forward.frozen = manager, frozen
+    parts.watch(forward, parts.found_in(module, installed))
 
 
 def _is_called(forward: OptimizedForward) -> bool:
@@ -220,5 +260,6 @@ def own(module: nn.Module) -> OptimizedForward | None:
 
 
 def uninstall(forward: OptimizedForward) -> None:
+    parts.unwatch(forward)
     forward.detach()
     forward.manager = None  # if someone has wrapped it since, it now just passes calls on

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..errors import MemoptWarning
 from ..plan.plan import Plan
 from ..terminal import printable
+from .coverage import Coverage
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,26 @@ class Status:
     planned_calls: int
     eager_calls: dict[str, int]
     plans: list[Plan]
+    planned_share: float | None = None  # of the latest step's memory; None before the first
+    optimized: bool = True
+
+    @property
+    def called(self) -> bool:
+        return bool(self.planned_calls or self.eager_calls)
 
 
 class Ledger:
     def __init__(self) -> None:
         self.planned_calls = 0
         self.eager_calls: Counter[str] = Counter()
+        self.coverage = Coverage()
         self._warned: set[str] = set()
         self._lock = threading.Lock()
+
+    @property
+    def total(self) -> int:
+        with self._lock:
+            return self.planned_calls + self.eager_calls.total()
 
     def count_planned(self) -> None:
         with self._lock:

@@ -18,7 +18,8 @@ from ..plan.machine import Machine
 from ..plan.step import Policy
 from ..runtime.probe import machine_in_hand
 from . import fallbacks, share_keys
-from .call import Call, EndOfRehearsal, Line, user_line
+from .call import Call, EndOfRehearsal, Line, making, user_line
+from .coverage import MODEL, Visit, bytes_in
 from .gaps import Gaps
 from .glue import Glue
 from .graph import Graph, Programs
@@ -35,6 +36,8 @@ class Manager:
         """Unless planning `may_run` library calls, their workspaces are estimated."""
         self.options, self.may_run = options, may_run
         self.ledger, self.gaps, self.glue, self.tracer = Ledger(), Gaps(), Glue(), Tracer()
+        self.path = MODEL
+        self._parts: dict[str, Manager] = {}
         self._machines: dict[torch.device, Machine] = {}
         self._keys: dict[str, str] = {}
         self._keys_seen = -1
@@ -46,7 +49,19 @@ class Manager:
         self.steps = Steps(Budget.parse(self.options.budget))
 
     def status(self) -> Status:
-        return Status(self.ledger.planned_calls, dict(self.ledger.eager_calls), self.steps.plans())
+        ledger, managers = self.ledger, (self, *self._parts.values())
+        plans = [plan for manager in managers for plan in manager.steps.plans()]
+        return Status(
+            ledger.planned_calls, dict(ledger.eager_calls), plans, ledger.coverage.share()
+        )
+
+    def of_part(self, path: str) -> "Manager":
+        """For a submodule that is called by itself. It has its own plans, and is counted here."""
+        if path not in self._parts:
+            part = Manager(self.options, self.may_run)
+            part.path, part.ledger, part._machines = path, self.ledger, self._machines
+            self._parts.setdefault(path, part)
+        return self._parts[path]
 
     def call(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         reason = fallbacks.reason_not_to_plan() or fallbacks.reason_in(kwargs)
@@ -55,7 +70,11 @@ class Manager:
             reason = reason or ("lazy modules get their shapes" if lazy else None)
         if reason:
             self.ledger.count_eager(reason, user_line())
-            return function(*args, **kwargs)
+            with making(None):
+                result = function(*args, **kwargs)
+            if reason != fallbacks.DECODING:  # the prompt sets the peak
+                self.ledger.coverage.add(self.path, Visit(0, bytes_in(result)))
+            return result
         call = self.begin(module, (args, kwargs))
         result = self.make(call, function, args, kwargs)
         self.settle(call)
@@ -77,15 +96,21 @@ class Manager:
         first_node = compat.autograd.nodes_made()
         result = self.tracer.run(call, function, args, kwargs)
         if not call.whole:
-            unplanned = self.gaps.note(call, result, first_node)
+            made_nodes = self.gaps.measure(call, result, first_node)
             call.last_nodes.clear()
+            eager_bytes = 0
             if call.sites:
-                planned = self.steps.planned(call.sites, unplanned, call.handed_on)
-                self.glue.saw_step(call.mode, planned.plan.peak_bytes)
+                step = self.steps.planned(call.sites, call.saved_between, call.handed_on).plan
+                self.glue.saw_step(call.mode, step.peak_bytes)
+                eager_bytes = step.eager_peak_bytes
+            self.gaps.note(call, made_nodes, eager_bytes)
         return result
 
     def settle(self, call: Call) -> None:
         """Count a finished call, and warn of what went less well than asked."""
+        planned = self.steps.planned(call.sites).plan.eager_peak_bytes if call.sites else 0
+        unplanned = call.saved_between or call.unplanned_bytes * bool(call.eager)
+        self.ledger.coverage.add(self.path, Visit(max(planned, bool(call.sites)), unplanned))
         if call.sites:
             self.ledger.count_planned()
             if (error := self.steps.shortfall(call.sites)) is not None:
@@ -135,7 +160,9 @@ class Manager:
             raise EndOfRehearsal
         if site is None:
             with (call.faking or contextlib.nullcontext)():
-                return graph.module(*inputs)
+                results = graph.module(*inputs)
+            call.unplanned_bytes += bytes_in(results)
+            return results
         run = self._run_planned if graph.whole else self._run_part
         return run(site, given, call)
 

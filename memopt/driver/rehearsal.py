@@ -15,6 +15,7 @@ from . import planned
 from .call import Call, EndOfRehearsal, Faking
 from .examples import Example
 from .fallbacks import is_lazy
+from .functions import Reached
 from .install import installed
 from .manager import Manager
 
@@ -75,6 +76,7 @@ def rehearse_call(
     function, args = (previous, args) if previous else (type(model).forward, (model, *args))
     call = manager.begin(model, (args, kwargs))
     call.rehearsal, call.faking = True, faking
+    call.may_run = not isinstance(model, Reached)  # what a function changes could not be undone
     try:
         with contextlib.suppress(EndOfRehearsal):
             manager.make(call, function, args, kwargs)
