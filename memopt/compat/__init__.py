@@ -2,6 +2,7 @@
 
 from . import (
     aot,
+    attention,
     autograd,
     callers,
     cuda,
@@ -16,6 +17,7 @@ from . import (
 
 __all__ = [
     "aot",
+    "attention",
     "autograd",
     "callers",
     "cuda",

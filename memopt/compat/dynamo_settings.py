@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from .checkpoints import checkpoints_as_calls
 from .fake import quiet
 from .patching import replaced
 from .variants import History, sizes_from
@@ -74,6 +75,7 @@ def our_settings(history: History, leave_open: bool) -> Iterator[None]:
         ),
         _tensor_hooks_break_graphs(),
         _transposes_returned(),
+        checkpoints_as_calls(),
         quiet("torch._dynamo.variables.tensor"),  # at `.item()` it advises a setting of no use here
         sizes_from(history, leave_open),
     ):

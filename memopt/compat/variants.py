@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import fx
 
 from .patching import replaced
 from .symbolic import arithmetic_remembered
@@ -94,16 +95,31 @@ def _add_guard(make: Callable[[Any], Callable[[Locals], bool]], says: str) -> No
     install_guard(GlobalStateSource().make_guard(create))
 
 
-def guard_on_sizes(names: list[str], holds: Callable[[tuple[int, ...]], bool], says: str) -> None:
-    """Inside a backend: the graph serves only calls whose values of these symbols pass a test."""
+def example_input(placeholder: fx.Node) -> torch.Tensor:
+    """Inside a backend: the call's own tensor."""
+    return placeholder.meta["grapharg"].example
+
+
+def guard_on(
+    symbols: list[str], inputs: list[fx.Node], holds: Callable[[Any, Any], bool], says: str
+) -> None:
+    """Inside a backend: the graph serves only calls whose sizes and tensors pass a test."""
     from torch._dynamo.guards import _get_closure_vars
 
-    sources = _sources()
-    source = f"lambda L: ({''.join(sources[name].name + ', ' for name in names)})"
+    sources = [_sources()[name] for name in symbols], [n.meta["grapharg"].source for n in inputs]
+    sizes, tensors = ("".join(f"{each.name}, " for each in group) for group in sources)
 
     def make(builder: Any) -> Callable[[Locals], bool]:
-        read = eval(source, {**_get_closure_vars(), "G": builder.scope["G"]})
-        return lambda values: holds(read(values))
+        scope = {**_get_closure_vars(), "G": builder.scope["G"]}
+        read = eval(f"lambda L: (({sizes}), ({tensors}))", scope)
+
+        def guard(values: Locals) -> bool:
+            try:
+                return holds(*read(values))
+            except (RuntimeError, IndexError):  # the guards on sizes may not have run yet
+                return False
+
+        return guard
 
     _add_guard(make, says)
 

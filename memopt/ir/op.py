@@ -85,7 +85,7 @@ class Op:
     fused: bool = False  # its nest comes from several operators
     adds: bool = False  # one of those is an addition, such as that of two branches' gradients
     receiver: int = -1  # of a delivery
-    checkpointed: int = 0  # which of the user's `checkpoint` regions it is in, from 1
+    checkpointed: int = 0  # which of the user's `checkpoint` regions it is in, if any
     reuses: tuple[tuple[Storage, Storage], ...] = ()  # (result, input that it may overwrite)
     continues: Storage | None = None  # the input whose memory its result must take over
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from ..ir import Op, Storage
 from .cost import Costs
 from .machine import Machine
-from .problem import problems
+from .problem import Recipes, problems
+from .search import checkpointed_drops
 from .step import Footprint, Pruned, gradient_bytes
 from .timeline import Timeline, expand
 
@@ -20,10 +21,18 @@ class _NoWorkspace(Costs):
         return 0
 
 
+class _Rerun(Recipes):
+    """`checkpoint` runs everything again, with the same random numbers."""
+
+    def _make(self, storage: Storage) -> Op | None:
+        return None if storage.replaces else self.writers.get(storage)
+
+
 def eager_timeline(eager: Pruned, machine: Machine) -> Timeline:
     problem = next(problems(eager, _NoWorkspace(machine), inplace=True))
-    problem = dataclasses.replace(problem, ops=_holding_arguments(problem.ops))
-    return Timeline(problem, expand(problem, ()), outputs_held=False)
+    ops = _holding_arguments(problem.ops)
+    problem = dataclasses.replace(problem, ops=ops, recipes=_Rerun(problem.program))
+    return Timeline(problem, expand(problem, checkpointed_drops(problem)), outputs_held=False)
 
 
 def eager_footprint(eager: Pruned, machine: Machine) -> Footprint:

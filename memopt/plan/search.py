@@ -35,16 +35,20 @@ class Point(NamedTuple):
     seconds: float
 
 
-def required_drops(problem: Problem) -> frozenset[Drop]:
-    """Outputs, which the caller may change; the inside of `checkpoint` regions; parked tensors."""
-    program = problem.program
-    forward = program.ops[: program.boundary]
-    storages = {view.storage for view in program.outputs} - program.eager_saves
+def checkpointed_drops(problem: Problem) -> set[Drop]:
+    """The inside of the user's `checkpoint` regions."""
+    forward = problem.program.ops[: problem.program.boundary]
     region = {s: op.checkpointed for op in forward if op.checkpointed for s in op.writes}
     leaving = {s for op in forward for s in op.reads if region.get(s) != op.checkpointed}
-    storages |= region.keys() - leaving
-    drops = {(s, len(forward)) for s in storages if problem.droppable(s)}
-    return frozenset([*drops, *problem.parked.items()])
+    return {(s, len(forward)) for s in region.keys() - leaving if problem.droppable(s)}
+
+
+def required_drops(problem: Problem) -> frozenset[Drop]:
+    """Those, outputs, which the caller may change, and parked tensors."""
+    program = problem.program
+    outputs = {view.storage for view in program.outputs} - program.eager_saves
+    drops = {(s, program.boundary) for s in outputs if problem.droppable(s)}
+    return frozenset([*drops, *checkpointed_drops(problem), *problem.parked.items()])
 
 
 def simulate(problem: Problem, drops: frozenset[Drop]) -> Timeline:

@@ -8,6 +8,7 @@ from torch import fx
 
 from .. import compat
 from ..capture.joint import Joint
+from ..compat.checkpoints import region_of
 from ..compat.symbolic import Translator
 from ..errors import Unsupported
 from ..ir import Form, OpKind, Program, View
@@ -103,8 +104,7 @@ class _Lowering:
         maker = node.all_input_nodes[0].target if op is operator.getitem else op
         b.name = getattr(maker, "__name__", "constant").partition(".")[0].strip("_")
         b.adds = getattr(op, "overloadpacket", None) is torch.ops.aten.add
-        recompute = "RECOMPUTE" in str(node.meta.get("recompute"))
-        b.checkpointed = recompute * (1 + node.meta.get("ac_graph_id", 0))
+        b.checkpointed = region_of(node)
         args, kwargs = fx.node.map_aggregate(
             (node.args, node.kwargs), lambda x: b.values[x] if type(x) is fx.Node else b.number(x)
         )

@@ -1,11 +1,16 @@
-"""A constant attention mask is dropped only where that changes nothing."""
+"""An attention mask is dropped, or made smaller, only where that changes nothing."""
+
+import copy
+import operator
 
 import pytest
 import torch
-from compare import Lambda, assert_matches_eager, observe, step_names
+from compare import Lambda, assert_matches_eager, assert_planned, observe, step_names
+from planning import runners
 from torch.nn import functional as F
 
 import memopt
+from memopt.capture.masks import terms
 
 
 @pytest.mark.parametrize("diagonal", [0, 1, 16])
@@ -66,3 +71,94 @@ def test_nan_in_a_short_masked_row_stays_nan(device):
     got = memopt.optimize(Lambda(attend))(x)
     torch.testing.assert_close(got, attend(x), equal_nan=True)
     assert got[0, 0, 2].isnan().all()
+
+
+def tiny(kind, **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "use_cache": False}
+    quiet = {"attention_probs_dropout_prob": 0.0, "max_position_embeddings": 1024}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **heads, **quiet, **options)
+    return transformers.AutoModel.from_config(config).train()
+
+
+def batches(length, device):
+    steps = torch.arange(length, device=device).expand(2, -1)
+    ends = torch.tensor([[length], [length // 3]], device=device)
+    return {
+        "all ones": {"attention_mask": torch.ones_like(steps)},
+        "right": {"attention_mask": (steps < ends).long()},
+        "left": {"attention_mask": (steps >= length - ends).long()},
+        "positions": {"position_ids": steps.clone()},
+        "packed": {"position_ids": steps % ends},
+    }
+
+
+def trained(model, ids, keywords):
+    torch.manual_seed(0)
+    model.zero_grad()
+    hidden = model(ids, **keywords).last_hidden_state
+    hidden.cos().sum().backward()
+    return hidden, [p.grad for p in model.parameters()]
+
+
+def largest_tensor(runner):
+    return max(storage.nbytes for op in runner.program.ops for storage in op.writes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("llama", ["all ones", "right", "left", "all ones"]),
+        ("llama", ["positions", "packed", "positions"]),
+        ("bert", ["left", "all ones", "right"]),
+    ],
+)
+def test_every_row_is_eagers_as_the_masks_form_changes(device, kind, names):
+    length, eager = 512, tiny(kind).to(device)
+    ours, ids = memopt.optimize(copy.deepcopy(eager)), torch.randint(32, (2, length), device=device)
+    for name in names:
+        keywords = batches(length, device)[name]
+        results = [trained(model, ids, keywords) for model in (ours, eager)]
+        torch.testing.assert_close(*results, rtol=1e-3, atol=2e-3)
+    squares = [largest_tensor(each) >= length * length for each in runners(ours)]
+    assert squares == [False, "packed" in names]
+    assert_planned(ours)
+
+
+def test_a_window_needs_a_mask_only_once_it_hides_something(device):
+    eager = tiny("mistral", sliding_window=400).to(device)
+    ours = memopt.optimize(copy.deepcopy(eager))
+    for length in (390, 380, 401, 399):
+        ids, keywords = torch.randint(32, (2, length), device=device), batches(length, device)
+        results = [trained(model, ids, keywords["left"]) for model in (ours, eager)]
+        torch.testing.assert_close(*results, rtol=1e-3, atol=2e-3)
+    squares = [largest_tensor(each) >= 380 * 380 for each in runners(ours)]
+    assert squares == [False, True]
+    assert_planned(ours)
+
+
+@pytest.mark.parametrize("compare", [operator.le, operator.lt, operator.eq, operator.ge])
+def test_positions_are_judged_as_their_square_would_be(compare):
+    draw = torch.Generator().manual_seed(0)
+    for _ in range(300):
+        keys, queries = (torch.randint(4, (2, 3), generator=draw).cumsum(1) for _ in range(2))
+        rising = torch.arange(3) + keys
+        for k, q in [(keys, queries), (keys, keys), (rising, rising), (rising, rising + 1)]:
+            k, q = k[:, None, :], q[:, :, None]
+            judged = terms._compared(compare, k, q)
+            assert judged in (terms._whole(compare(k, q)), terms.Hides.SOMETHING)
+    rising = torch.arange(3)
+    expected = terms.Hides.THE_FUTURE if compare is operator.le else terms.Hides.SOMETHING
+    assert terms._compared(compare, rising, rising[:, None]) is expected
+
+
+def test_dropout_keeps_the_kernel_that_eager_has(device):
+    def attend(x):
+        mask = torch.ones(32, 32, dtype=torch.bool, device=x.device).tril()
+        return F.scaled_dot_product_attention(x, x, x, mask, dropout_p=0.5)
+
+    x = torch.randn(2, 2, 32, 16, device=device, dtype=torch.bfloat16)
+    ours = memopt.optimize(Lambda(attend))
+    results = [observe(model, [x]) for model in (ours, Lambda(attend))]
+    torch.testing.assert_close(*results, rtol=0.05, atol=0.1)

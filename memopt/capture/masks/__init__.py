@@ -1,0 +1,12 @@
+"""Attention without a square mask, wherever a fused kernel can do without.
+
+While it is being traced, Hugging Face's code builds a mask where it would otherwise pass none.
+That is twice as slow, takes more memory, and draws dropout from another kernel than eager does.
+
+`terms` takes a mask apart, `recipe` works a term out for one call, `simplify` changes the graph,
+and `causal` has the attention that takes padding beside `is_causal`.
+"""
+
+from .simplify import simplify_masks
+
+__all__ = ["simplify_masks"]
