@@ -71,9 +71,11 @@ def test_spellings_of_a_share_and_of_a_shape():
     assert [shapes_of(each) for each in shapes] == [[SIZE]] * len(shapes)
 
 
-def test_only_a_module_is_accepted():
+def test_only_a_module_or_a_function_is_accepted():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
-        memopt.optimize(torch.sin, SIZE)
+        memopt.optimize(nn.Linear(8, 8).state_dict(), SIZE)
+    with pytest.raises(TypeError, match="the class Linear: pass an instance"):
+        memopt.optimize(nn.Linear, SIZE)
     with pytest.raises(TypeError, match="model is TorchScript"):
         memopt.optimize(torch.jit.script(nn.Linear(8, 8)), (4, 8))
 

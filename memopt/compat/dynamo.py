@@ -97,6 +97,7 @@ _CONTAINERS = {_SEQUENTIAL} | {
     for part in ("", "Encoder", "Decoder", "EncoderLayer", "DecoderLayer")
 }
 _CONTAINER_FILES = {code.co_filename for code in _CONTAINERS}
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__)
 _LAYERS = os.path.dirname(_SEQUENTIAL.co_filename)
 
 
@@ -148,6 +149,8 @@ class _FrameHook:
 
         code, judge = frame.f_code, self.judge()
         container = is_container(code)
+        if code.co_filename.startswith(_OPTIMIZERS):  # Dynamo would rewrite their state
+            return _as_it_is(Verdict.RUN_ALL)
         if not container and trace_rules.check(code):
             if code.co_name == "forward" and code.co_filename.startswith(_LAYERS):
                 layer = frame.f_locals.get("self")

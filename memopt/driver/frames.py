@@ -34,18 +34,25 @@ def _padded_tokens(call: Call) -> set[tuple[int, ...]]:
     return set() if call.rehearsal else odd
 
 
+def _kind_of_input(call: Call) -> Hashable:
+    """The call's signature, without the lengths that the next batch will not have."""
+    padded = _padded_tokens(call)
+    return call.mode, tuple(None if shape in padded else shape for shape in call.shapes)
+
+
 class Frames:
     def __init__(self, entry: CodeType) -> None:
         self.entry = entry
         self.limits: dict[tuple[CodeType, bool], Limit] = defaultdict(Limit)
         self.histories: dict[tuple[CodeType, Hashable], History] = defaultdict(History)
-        # By signature, so that one odd input does not cost the others their plans; then by mode.
+        # By input, so that one odd input does not cost the others their plans; then by mode.
         self.skipped: dict[tuple[CodeType, Hashable], Obstacle] = {}
         self._failures: Counter[tuple[CodeType, Hashable]] = Counter()
 
     def before(self, code: CodeType) -> Verdict:
         call = current()
-        obstacle = self.skipped.get((code, call.signature)) or self.skipped.get((code, call.mode))
+        skipped = self.skipped
+        obstacle = skipped.get((code, call.mode)) or skipped.get((code, _kind_of_input(call)))
         if obstacle is not None:
             self._note(code, obstacle)
             return Verdict.RUN
@@ -72,7 +79,8 @@ class Frames:
         history = self.histories[code, call.mode]
         # Layers that share a frame differ in their sizes within one call, and that is no change.
         has_run = call.traced.setdefault(code, history.variants) > 0
-        history.tokens = _padded_tokens(call) if code is self.entry and not has_run else ()
+        # Until a graph has run, frames are given the tokens, and not what was made of them.
+        history.tokens = () if has_run or call.sites else _padded_tokens(call)
         changes = has_run or bool(history.tokens)
         for leave_open in [True, False] if changes and history.can_be_open else [False]:
             call.attempt = Attempt(history, leave_open, is_second=changes and not leave_open)
@@ -96,7 +104,7 @@ class Frames:
         if for_good:
             self._failures[key := (code, call.mode)] += 1
             always = self._failures[key] >= _SKIPPED_FOR_ALL and not self.histories[key].variants
-            self.skipped[key if always else (code, call.signature)] = obstacle
+            self.skipped[key if always else (code, _kind_of_input(call))] = obstacle
         self._note(code, obstacle)
 
     def layer_runs(self, layer: nn.Module, arguments: Any) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,9 +30,9 @@ class Reached(nn.Module):
 
 
 def _modules_in(value: Any, depth: int) -> Iterator[nn.Module]:
-    if isinstance(value, nn.Module):
+    if issubclass(type(value), nn.Module):
         yield value
-    elif depth:
+    elif depth and type(value) not in weakref.ProxyTypes:  # a dead one raises at any touch
         for each in _held_by(value):
             yield from _modules_in(each, depth - 1)
 

@@ -108,9 +108,7 @@ class Manager:
 
     def settle(self, call: Call) -> None:
         """Count a finished call, and warn of what went less well than asked."""
-        planned = self.steps.planned(call.sites).plan.eager_peak_bytes if call.sites else 0
-        unplanned = call.saved_between or call.unplanned_bytes * bool(call.eager)
-        self.ledger.coverage.add(self.path, Visit(max(planned, bool(call.sites)), unplanned))
+        self.ledger.coverage.add(self.path, self._visit(call))
         if call.sites:
             self.ledger.count_planned()
             if (error := self.steps.shortfall(call.sites)) is not None:
@@ -119,6 +117,13 @@ class Manager:
                 self.ledger.warn_once("budget", message, user_line())
         for reason, where in call.eager.items():
             self.ledger.count_eager(reason, where)
+
+    def _visit(self, call: Call) -> Visit:
+        unplanned = call.saved_between or (call.unplanned_bytes if call.eager else 0)
+        if not call.sites:
+            return Visit(0, unplanned)
+        step, _, plan, _ = self.steps.planned(call.sites)
+        return Visit(max(1, plan.eager_peak_bytes - step.unplanned_bytes), unplanned)
 
     def _new_runner(self, graph: Graph, programs: Programs) -> Runner:
         options, device = self.options, programs.ours.device

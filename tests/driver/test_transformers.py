@@ -41,18 +41,21 @@ def test_training_with_masks_and_hidden_states(pair, device, kind):
 
 
 @pytest.mark.may_fall_back
-def test_generate_does_not_plan_every_token(pair, device):
+def test_generate_plans_its_prompt_and_not_every_token(pair, device):
     def scenario(model):
-        prompt = tokens(device, 6, 6)
-        with torch.no_grad():
-            first = model(prompt["input_ids"])
-        text = model.generate(prompt["input_ids"], max_new_tokens=8, do_sample=True, pad_token_id=0)
-        return first.logits, text
+        lengths = {"min_new_tokens": 8, "max_new_tokens": 8}
+        options = {"do_sample": True, "output_logits": True, "return_dict_in_generate": True}
+        prompt = tokens(device, 6, 6)["input_ids"]
+        output = model.generate(prompt, **lengths, **options, pad_token_id=0)
+        return output.sequences, output.logits
 
     twins = pair(language_model("gpt2").eval(), kernels="auto")
-    twins.check(scenario)
+    for _ in range(2):  # each has its own cache
+        twins.check(scenario)
     status = memopt.status(twins.optimized)
-    assert len(status.plans) == 1 and "cache" in str(status.eager_calls)
+    assert (status.planned_calls, len(status.plans), status.planned_share) == (2, 1, 1)
+    ((reason, count),) = status.eager_calls.items()
+    assert "cache" in reason and count == 14
 
 
 @pytest.mark.parametrize("order", ["optimize first", "prepare first"])
@@ -72,8 +75,6 @@ def test_accelerate_wraps_forward_for_mixed_precision(device, order):
         accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         accelerator.unwrap_model(eager, keep_fp32_wrapper=False)
         assert_planned(model)
-        if order == "prepare first":  # unwrapping has gone back to the forward from before
-            memopt.optimize(model)
         planned = memopt.status(model).planned_calls
         torch.testing.assert_close(step(model, x), step(eager, x))
         assert memopt.status(model).planned_calls == planned + 1
