@@ -12,6 +12,7 @@ from . import (
     profiler,
     symbolic,
     tensors,
+    unread,
     variants,
 )
 
@@ -27,5 +28,6 @@ __all__ = [
     "profiler",
     "symbolic",
     "tensors",
+    "unread",
     "variants",
 ]

@@ -36,7 +36,7 @@ def sizes_from(history: History, leave_open: bool) -> Iterator[None]:
         """All of them, lest each cost a capture when it first changes; or the batch alone."""
         rank = len(entry.size) if isinstance(entry.size, tuple) else 0
         changed = any(has_changed(entry, each) for each in (dim, *range(1, rank)))
-        return changed or entry.size in history.tokens
+        return changed or (rank > 1 and entry.size[:2] in history.tokens)
 
     has_changed = pgo.FrameStateSizeEntry.is_size_dynamic
     if history.sizes is None:
@@ -78,7 +78,7 @@ def steady_symbols(tokens: Collection[tuple[int, ...]]) -> frozenset[str]:
             return False
         entry = seen.automatic_dynamic.get(source.base.name)
         sizes = entry and entry.size
-        if not isinstance(sizes, tuple) or (sizes in tokens and source.idx == len(sizes) - 1):
+        if not isinstance(sizes, tuple) or (sizes[:2] in tokens and source.idx == 1):
             return False
         return isinstance(sizes[source.idx], int)
 

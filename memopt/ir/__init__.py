@@ -8,7 +8,7 @@ shape, a stride or an offset may be symbolic; see `symbolic.py`.
 from .formulas import Values, at_hints, varies
 from .loops import Expr, Nest, Ref, Statement
 from .op import DELIVER, RETURN, Form, Measured, Op, OpKind, Origin, Place, Places, needed_ops
-from .program import SNAPSHOT_BYTES, Pattern, Program, Receiver
+from .program import SNAPSHOT_BYTES, Deferral, Pattern, Program, Receiver
 from .schedule import Buffer, Instruction, Lifetime, Schedule, live_bytes
 from .storage import Storage, View, map_views, views_in
 from .symbolic import Symbols, hint, is_symbolic

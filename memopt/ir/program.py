@@ -31,6 +31,15 @@ class Pattern(NamedTuple):
     bypassed: frozenset[int] = frozenset()
 
 
+class Deferral(NamedTuple):
+    """An output that is computed only if it is read."""
+
+    output: int
+    view: View
+    kept: Mapping[Storage, int]  # what the ops read, and the outputs that are copies of it
+    ops: tuple[Op, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """Forward ops, then backward ops."""
@@ -49,6 +58,7 @@ class Program:
     # Inputs larger than all that the step writes: too dear to watch, so never recomputed from.
     tables: frozenset[Storage] = frozenset()
     inlined: frozenset[Storage] = frozenset()  # read by forward's arithmetic in backward's loops
+    deferred: tuple[Deferral, ...] = ()
     symbols: Symbols = field(default_factory=lambda: Symbols({}))
     guards: tuple[str, ...] = ()  # of this form of it, beyond those that `symbols` has
 

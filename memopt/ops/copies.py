@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ..ir import Form, OpKind, View, views
+from ..ir import Form, Op, OpKind, Place, Places, View, views
 from ..ir import strides as layouts
 from .base.builder import COPY, FLOATS, Builder
 from .base.library import any_dense_layout, describe
@@ -139,6 +139,20 @@ def select_backward(
     return b.map(where(chosen, term(spread), 0), g.dtype, shape)
 
 
+def _among_zeros(part: torch.Tensor, *where: Any, out: torch.Tensor) -> None:
+    aten.slice(out.zero_(), *where).copy_(part)
+
+
+def _other_dims(op: Op, operand: View, place: Place) -> Places | None:
+    return None if place.dim == op.args[1] else dict.fromkeys(op.operands, place)
+
+
+_AMONG_ZEROS = OpKind(Form.FILLS, _among_zeros, graph_safe=True, access=_other_dims)
+
+
 @rule(aten.slice_backward.default)
-def slice_backward(b: Builder, node: fx.Node, g: View, shape: Any, *_: Any) -> View | None:
-    return g if g.shape == tuple(shape) else None
+def slice_backward(b: Builder, node: fx.Node, g: View, shape: Any, dim: int, *span: Any) -> View:
+    if g.shape == tuple(shape):
+        return g
+    out = b.new(shape, g.dtype, device=g.device)
+    return b.call(_AMONG_ZEROS, (g, dim % len(shape), *span), out)

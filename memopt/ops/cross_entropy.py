@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ..ir import Form, OpKind, View, views
+from ..ir import Form, OpKind, View, hint, views
 from ..ir import strides as layouts
 from ..kernels.log_sum_exp import LogSumExp
 from .base.builder import Builder, accumulator
 from .base.kinds import kernel_kind, leading
 from .base.registry import rule
-from .base.terms import apply, index, integer, raw, rounded, term, where
+from .base.terms import Term, apply, index, integer, raw, rounded, term, where
 from .copies import Cast, before_widening
 
 aten = torch.ops.aten
+WIDE = 256  # columns
 _NONE, _MEAN = 0, 1  # ATen's numbers for reductions
 
 
@@ -41,9 +42,19 @@ class _OneHot(NamedTuple):
     rows: View
 
 
+def _as_matrix(b: Builder, x: View, dim: int) -> View | None:
+    """Of rows along this dimension. A short one is not worth leaving a tensor's layout for."""
+    if not b.can_fuse(x) or len(x.shape) < 2 or (dim + 1) % len(x.shape):
+        return None
+    if len(x.shape) == 2:
+        return x
+    return views.reshaped(x, (-1, x.shape[-1])) if hint(x.shape[-1]) >= WIDE else None
+
+
 @rule(aten._log_softmax.default)
 def log_softmax(b: Builder, node: fx.Node, x: View, dim: int, half_to_float: bool) -> View | None:
-    if not b.can_fuse(x) or len(x.shape) != 2 or dim % 2 != 1 or x.strides[1] != 1:
+    shape = x.shape
+    if (matrix := _as_matrix(b, x, dim)) is None or (x := matrix).strides[1] != 1:
         return None
     logits = before_widening(b, x)
     top, rest = norm = [b.new((x.shape[0],), accumulator(x.dtype)) for _ in range(2)]
@@ -51,14 +62,27 @@ def log_softmax(b: Builder, node: fx.Node, x: View, dim: int, half_to_float: boo
     out = b.new(x.shape, node.meta["val"].dtype)
     b.assign((out, term(logits) - views.along(top, [0], 2) - views.along(rest, [0], 2)))
     b.note(out, _LogSoftmax(logits, top, rest))
-    return out
+    return views.restride(out, shape, layouts.dense(shape))
 
 
 def _pick(logits: torch.Tensor, target: torch.Tensor, ignored: int) -> torch.Tensor:
     return logits.gather(1, target.masked_fill(target == ignored, 0)[:, None])[:, 0]
 
 
+def _class_weights(target: torch.Tensor, weight: torch.Tensor, ignored: int) -> torch.Tensor:
+    return weight[target.masked_fill(target == ignored, 0)]
+
+
 _PICK = OpKind(Form.ALLOCATES, _pick, access=leading(2))
+_CLASS_WEIGHTS = OpKind(Form.ALLOCATES, _class_weights, access=leading(1))
+
+
+def _weighted(b: Builder, value: Term, target: View, weight: View | None, ignored: int) -> Term:
+    """For each row: the value times its class's weight, or 0 if the row is ignored."""
+    if weight is not None:
+        rows = b.new(target.shape, weight.dtype)
+        value = value * b.call(_CLASS_WEIGHTS, (target, weight, ignored), rows)
+    return where(apply("ne", raw(target), integer(ignored)), value, 0)
 
 
 @rule(aten.nll_loss_forward.default)
@@ -67,13 +91,13 @@ def nll_loss(
 ) -> Any:
     narrow = before_widening(b, x)
     softmax = b.fact(_LogSoftmax, narrow)
-    if softmax is None or weight is not None or target.dtype != torch.int64:
+    if softmax is None or target.dtype != torch.int64:
         return None
     logits, top, rest = softmax
     picked = b.call(_PICK, (logits, target, ignored), b.new(top.shape, logits.dtype))
-    counts = apply("ne", raw(target), integer(ignored))
-    losses = where(counts, rounded(term(top) - picked + rest, narrow.dtype), 0)
-    total, count = b.sums([losses, where(counts, 1, 0)], top, [0])
+    losses = rounded(term(top) - picked + rest, narrow.dtype)
+    losses, counts = (_weighted(b, each, target, weight, ignored) for each in (losses, term(1)))
+    total, count = b.sums([losses, counts], top, [0])
     if reduction != _NONE:
         losses = term(total) / count if reduction == _MEAN else term(total)
     loss = b.map(losses, x.dtype)
@@ -83,15 +107,10 @@ def nll_loss(
 @rule(aten.nll_loss_backward.default)
 def nll_loss_backward(b: Builder, node: fx.Node, g: View, x: View, target: View, *rest: Any) -> Any:
     weight, reduction, ignored, count = rest
-    if (
-        not b.can_fuse(g, x)
-        or len(x.shape) != 2
-        or weight is not None
-        or target.dtype != torch.int64
-    ):
+    if not b.can_fuse(g, x) or len(x.shape) != 2 or target.dtype != torch.int64:
         return None
     share = -term(g) / count if reduction == _MEAN else -term(g)
-    rows = b.map(where(apply("ne", raw(target), integer(ignored)), share, 0), x.dtype, target.shape)
+    rows = b.map(_weighted(b, share, target, weight, ignored), x.dtype, target.shape)
     rows, target = (views.along(each, [0], 2) for each in (rows, target))
     out = b.new(x.shape, x.dtype)
     b.assign((out, where(apply("eq", index(1), raw(target)), rows, 0)))
@@ -101,11 +120,13 @@ def nll_loss_backward(b: Builder, node: fx.Node, g: View, x: View, target: View,
 
 @rule(aten._log_softmax_backward_data.default)
 def log_softmax_backward(b: Builder, node: fx.Node, g: View, y: View, dim: int, dtype: Any) -> Any:
-    if not b.can_fuse(g, y) or len(y.shape) != 2 or dim % 2 != 1:
+    shape, matrices = y.shape, (_as_matrix(b, g, dim), _as_matrix(b, y, dim))
+    if matrices[0] is None or matrices[1] is None:
         return None
+    g, y = matrices[0], matrices[1]
     cast = b.fact(Cast, g.storage)
     one_hot = b.fact(_OneHot, cast.source if cast and cast.out == g else g)
     total = rounded(term(one_hot.rows), g.dtype) if one_hot else term(b.sums([term(g)], g, [1])[0])
     out = b.new(y.shape, node.meta["val"].dtype, layouts.dense(y.shape))
     b.assign((out, term(g) - apply("exp", y) * total))
-    return out
+    return views.restride(out, shape, layouts.dense(shape))

@@ -36,7 +36,8 @@ def _copied_operands(op: Op, measured: Measured) -> int:
 
 def _access(op: Op, operand: View, place: Place) -> Places | None:
     *bias, left, right, out = op.operands
-    if (operand, place.dim) == (left, 0) and left != right and all(len(b.shape) < 2 for b in bias):
+    by_rows = operand in (left, out) and place.dim == 0
+    if by_rows and left != right and all(len(b.shape) < 2 for b in bias):
         return {left: place, out: place}
     if (operand, place.dim) in ((left, 1), (right, 0)) and left != right and not bias:
         return {left: Place(1, place.inner), right: Place(0, place.inner), out: None}

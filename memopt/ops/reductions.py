@@ -1,17 +1,39 @@
-"""Sums, means and softmax."""
+"""Sums, means and softmax, and the operators that ATen runs along one dimension."""
 
+import dataclasses
 import math
 from typing import Any
 
 import torch
 from torch import fx
 
-from ..ir import View, views
+from .. import compat
+from ..ir import Op, Place, Places, View, hint, map_views, views, views_in
+from ..ir import strides as layouts
 from .base.builder import FLOATS, Builder
+from .base.library import ATEN
 from .base.registry import rule
 from .base.terms import apply, term, varying, where
+from .cross_entropy import WIDE
 
 aten = torch.ops.aten
+
+
+def _by_rows(op: Op, operand: View, place: Place) -> Places | None:
+    return None if place.dim else dict.fromkeys(op.operands, place)
+
+
+_ALONG = dataclasses.replace(ATEN, access=_by_rows)
+_WITH_A_COPY = dataclasses.replace(_ALONG, workspace=lambda op, measured: op.args[0].nbytes)
+_ALONG_ONE_DIM = {aten.logsumexp.default: _WITH_A_COPY} | dict.fromkeys(
+    (
+        *(aten._softmax.default, aten._softmax_backward_data.default),
+        *(aten._log_softmax.default, aten._log_softmax_backward_data.default),
+        *(aten.argmax.default, aten.amax.default, aten.max.dim),
+        *(aten.gather.default, aten.scatter_add.default, aten.scatter.src),
+    ),
+    _ALONG,
+)
 
 
 def _total(b: Builder, node: fx.Node, x: View, dims: Any, keepdim: bool, mean: bool) -> View | None:
@@ -64,3 +86,30 @@ def softmax_backward(b: Builder, node: fx.Node, g: View, y: View, dim: int, dtyp
         return None
     (total,) = b.across("sum", [term(g) * y], y, [dim % len(y.shape)])
     return b.map(term(y) * (term(g) - total), node.meta["val"].dtype)
+
+
+@rule(*_ALONG_ONE_DIM)
+def along_wide_rows(b: Builder, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
+    """ATen runs it on matrices, so that any number of rows can be taken at a time."""
+    op: Any = node.target
+    tensors, traced = views_in(args), b.traced(node)
+    x, dim = tensors[0], compat.operators.argument(op, args, kwargs, "dim")
+    last = len(x.shape) - 1
+    if last < 1 or dim not in (-1, last, [-1], [last]) or hint(x.shape[-1]) < WIDE or not x.numel:
+        return None
+    results = traced if isinstance(traced, list) else [traced]
+    if any(view.shape[:last] != x.shape[:last] for view in tensors) or "dim" in kwargs:
+        return None
+    if not all(layouts.same_layout(v.shape, v.strides, layouts.dense(v.shape)) for v in results):
+        return None
+    rows = math.prod(x.shape[:last])
+
+    def matrix(view: View) -> View:
+        return b.reshape(view, (rows, *view.shape[last:]))
+
+    outs = [b.new(view.shape, view.dtype, device=view.device) for view in results]
+    along = -1 if isinstance(dim, int) else [-1]
+    given = compat.operators.with_argument(op, map_views(args, matrix), "dim", along)
+    kind = dataclasses.replace(_ALONG_ONE_DIM[op], run=op)
+    b.emit(kind, given, list(map(matrix, outs)), kwargs=kwargs)
+    return outs if isinstance(traced, list) else outs[0]

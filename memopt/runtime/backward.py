@@ -14,8 +14,9 @@ import torch
 
 from .. import compat
 from ..ir import Pattern
-from .executable import Executable, plain_execution
+from .executable import Executable
 from .forward import Forward, Left
+from .plain import plain_execution
 from .rerun import Recording
 from .watch import Reads, Watch
 

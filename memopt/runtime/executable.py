@@ -1,33 +1,25 @@
 """A verified plan, ready to run."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from .. import compat
 from ..ir import Pattern, Values
 from ..ir.formulas import formula
 from ..plan.plan import Plan
 from ..plan.resize import Fit, Resizer
 from ..plan.verify import verify
-from ..streams import on_device
 from . import codegen
+from .deferred import Deferred
 from .fingerprints import Fingerprinter
 from .instructions import Stacked
+from .plain import plain_execution
 from .watch import Reads, reads_by_delivery
 
 _REMEMBERED = 64  # sizes
 _Result = TypeVar("_Result")
-
-
-@contextlib.contextmanager
-def plain_execution(device: torch.device) -> Iterator[None]:
-    """Casts and gradients are in the plan already, so neither autocast nor autograd may add any."""
-    with on_device(device), compat.autograd.without_autocast(), compat.autograd.without_autograd():
-        yield
 
 
 class Executable:
@@ -52,6 +44,7 @@ class Executable:
         sizes = tuple(each.holds.storage.size for each in self.code.saved.values())
         self._saved_sizes = formula(program.symbols, sizes)
         self.fit = _remembering(Resizer(plan)) if program.symbolic else None
+        self.deferred = [Deferred(each, program.symbols) for each in program.deferred]
         self.saved_bytes = plan.saved_bytes()
         self._table = _remembering(self.code.table)
         watched = [*(view for _, view in self.saved_outputs), *program.inputs]

@@ -9,7 +9,8 @@ import torch
 from .. import compat
 from ..ir import Pattern, Program, Values
 from ..ir.strides import extent
-from .executable import Executable, plain_execution
+from .executable import Executable
+from .plain import plain_execution
 from .rerun import Recording, Rerun
 from .stages import Topology
 from .watch import Watch
@@ -57,6 +58,8 @@ class Forward:
         self.large_outputs = weakref.WeakSet(
             t.untyped_storage() for t in self.outputs if 0 < share < 100 * t.nbytes
         )
+        for each in executable.deferred:
+            self.outputs[each.deferral.output] = each.unread(self.outputs, values)
 
     def _left(self, inputs: Sequence[torch.Tensor], outside: list[Any], arena: Any) -> Left:
         executable, program, given = self.executable, self.owner.program, list(inputs)

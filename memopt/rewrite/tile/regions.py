@@ -1,10 +1,9 @@
 """Find the parts of a program that can run on one slice of the batch after another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ...ir import Op, Places, Program, Ref, Storage, View, hint, views
-from ...ops.cross_entropy import LOG_SUM_EXP
+from ...ir import Op, Places, Program, Ref, Storage, View
 from .samples import as_view, places
 
 
@@ -36,10 +35,11 @@ class Queue:
         return overwrites or (op.effect and self.effect) or not self.writes.isdisjoint(op.reads)
 
 
-def _grow(program: Program, seed: View, admits: Callable[[Op], bool]) -> Region:
-    """The ops downstream of `seed` that keep its first dimension's samples apart."""
-    batch, known = seed.shape[0], {seed.storage: seed.strides[0]}
-    region = Region(batch, {}, {})
+def grown(
+    program: Program, batch: int, seeds: Mapping[Storage, int], admits: Callable[[Op], bool]
+) -> Region:
+    """The ops that touch the seeds, or follow from those, and keep the samples apart."""
+    region, known = Region(batch, {}, {}), dict(seeds)
     late: set[Storage] = set()  # not complete until the last slice has run
     queue = Queue()
     for index, op in enumerate(program.ops):
@@ -66,35 +66,9 @@ def _grow(program: Program, seed: View, admits: Callable[[Op], bool]) -> Region:
 def independent_samples(program: Program) -> Region | None:
     """Of an inference graph: the largest region that follows the batch of one of its inputs."""
     seeds = [v for v in program.inputs if v.storage not in program.parameters and len(v.shape) > 1]
-    regions = [_grow(program, v, lambda op: True) for v in seeds if v.shape[0] > 1 and v.strides[0]]
+    regions = [
+        grown(program, view.shape[0], {view.storage: view.strides[0]}, lambda op: True)
+        for view in seeds
+        if view.shape[0] > 1 and view.strides[0]
+    ]
     return max(regions, key=lambda region: sum(s.nbytes for s in region.steps), default=None)
-
-
-def classifier_head(program: Program) -> Region | None:
-    """The product that makes the largest logits, and all that is as large as they are."""
-    rows = [op.args[0] for op in program.ops if op.kind is LOG_SUM_EXP]
-    logits = max(rows, key=lambda view: hint(view.nbytes), default=None)
-    makers = [
-        op for op in program.ops if logits and logits.storage in op.writes and op.kind.flops(op)
-    ]
-    largest = max((s.nbytes for op in program.ops for s in op.writes), default=0)
-    if logits is None or 2 * hint(logits.nbytes) < largest or not makers or len(makers[0].args) < 2:
-        return None
-
-    def is_large(op: Op) -> bool:
-        return any(2 * s.nbytes >= hint(logits.nbytes) for s in (*op.reads, *op.writes))
-
-    features, after = makers[0].args[-2], set(program.ops[program.ops.index(makers[0]) :])
-    if not isinstance(features, View):  # the maker is no matrix product
-        return None
-    if not features.strides[0] or features.shape[0] != logits.shape[0]:
-        return None
-    # Rows of one tensor may be batch by sequence in another, so try whole sequences too.
-    sizes = [features.shape[0], *(view.shape[0] for view in program.outputs if view.shape)]
-    seeds = [
-        views.restride(features, (n,), (features.strides[0] * features.shape[0] // n,))
-        for n in dict.fromkeys(sizes)
-        if n > 1 and not features.shape[0] % n
-    ]
-    regions = [_grow(program, seed, lambda op: op in after and is_large(op)) for seed in seeds]
-    return max(regions, key=lambda region: len(region.ops), default=None)

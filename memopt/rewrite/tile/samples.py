@@ -40,10 +40,10 @@ def places(op: Op, steps: Mapping[Storage, int], batch: int) -> Places | None:
     if op.effect or not op.kind.recomputable:
         return None
     if op.form is Form.LOOP:
-        refs = (ref for statement in op.nest.statements for ref in statement.inputs)
+        refs = (ref for each in op.nest.statements for ref in (*each.inputs, each.out))
         operands = [as_view(ref, op.nest.shape) for ref in refs if ref.storage in steps]
     else:
-        operands = [view for view in views_in([op.args, op.kwargs]) if view.storage in steps]
+        operands = [v for v in views_in([op.args, op.kwargs, op.results]) if v.storage in steps]
     found = {view: locate(view, steps[view.storage], batch) for view in operands}
     if not operands or (first := found[operands[0]]) is None:
         return None

@@ -1,0 +1,62 @@
+"""Beside a loss, give out what the logits are made from, so that only a reader pays for them.
+
+They stay an output as far as gradients go. Their place is taken by one number, spread out.
+"""
+
+import dataclasses
+
+from ..ir import Deferral, Form, Op, Program, View, hint, needed_ops
+from ..ops.base.builder import Builder
+from ..ops.base.terms import term
+from .tile.rows import widened
+
+_WORTH_DEFERRING = 4 << 20  # bytes
+_SAVING = 2  # the output is at least so many times what is kept in its place
+
+
+def defer_outputs(program: Program) -> Program:
+    if not any(not view.shape for view in program.tangents.values()):
+        return program  # without a loss, the outputs are what the caller came for
+    for index, view in enumerate(program.outputs):
+        if ops := _makers(program, view):
+            program = _deferred(program, index, ops)
+    return program
+
+
+def _makers(program: Program, view: View) -> list[Op]:
+    """A widening product, and any loops from there to this output. Empty if there is none."""
+    storage = view.storage
+    alone = sum(each.storage is storage for each in program.outputs) == 1
+    if not alone or storage.nbytes < _WORTH_DEFERRING or view.nbytes != storage.size:
+        return []
+    ops = []
+    for op in filter(None, needed_ops(reversed(program.ops[: program.boundary]), [storage], False)):
+        if op.effect and storage not in op.writes:
+            continue
+        ops.append(op)
+        if widened(op):
+            kept = sum(each.nbytes for each in op.reads)
+            return ops[::-1] if _SAVING * kept <= hint(view.nbytes) else []
+        if op.form is not Form.LOOP or op.effect or len(op.reads) != 1:
+            break
+        (storage,) = op.reads
+    return []
+
+
+def _deferred(program: Program, index: int, ops: list[Op]) -> Program:
+    """The product's operands are copied, as an optimizer may have changed them by the time."""
+    b, view = Builder(program.device), program.outputs[index]
+    b.name, b.origin = "kept", ops[0].origin
+    sources = {each.storage: each.storage.flat(each.dtype) for each in ops[0].operands[:-1]}
+    copies = [b.copy(each, b.like(each)) for each in sources.values()]
+    b.assign((number := b.new((), view.dtype), term(0)))
+    outputs = [*program.outputs, *copies]
+    outputs[index] = dataclasses.replace(number, shape=view.shape, strides=(0,) * len(view.shape))
+    places = dict(zip(sources, range(len(program.outputs), len(outputs))))
+    forward, backward = program.ops[: program.boundary], program.ops[program.boundary :]
+    return dataclasses.replace(
+        program,
+        ops=(*forward, *b.ops, *backward),
+        outputs=tuple(outputs),
+        deferred=(*program.deferred, Deferral(index, view, places, tuple(ops))),
+    ).without_unused()
