@@ -45,6 +45,10 @@ class Budget:
     def is_min(self) -> bool:
         return math.isinf(self.slowdown)
 
+    @property
+    def has_limit(self) -> bool:
+        return self.limit(0) is not None
+
     def limit(self, eager_bytes: int) -> int | None:
         if self.fraction is not None:
             return int(self.share * self.fraction * max(eager_bytes, self.largest_eager))

@@ -31,6 +31,7 @@ class Baseline(NamedTuple):
     eager_peaks: tuple[int, ...]  # of each call by itself
     cublas_bytes: int = 0  # in every plan's peak
     between_bytes: int = 0  # held by code between the graphs
+    held_bytes: int = 0  # the gradients of earlier steps, also in every plan's peak
 
 
 _CUDA_GRAPH_CUBLAS_BYTES = 33 << 20  # the capturing stream's own workspace, on an H100
@@ -41,8 +42,10 @@ class Candidates:
         self.frontiers, self.baseline = frontiers, baseline
         self.cuda_graphs = any(each.problem.costs.cuda_graph_bytes for each in frontiers)
         self.fixed = baseline.cublas_bytes + _CUDA_GRAPH_CUBLAS_BYTES * self.cuda_graphs
+        self.fixed += baseline.held_bytes
         self.origins: dict[StepPlan, Candidate] = {}
-        gradients = np.array([gradient_bytes(each.problem.program) for each in frontiers])
+        problems = (each.problem for each in frontiers)
+        gradients = np.array([0 if p.accumulated else gradient_bytes(p.program) for p in problems])
         self._later_gradients = gradients.sum() - gradients.cumsum()
         self._plans: dict[tuple[tuple[int, ...], bool], StepPlan] = {}
         self._joined: list[Candidate] = []
@@ -91,7 +94,7 @@ class Candidates:
             sites = zip(self.frontiers, candidate.points, self.baseline.eager_peaks)
             plans = tuple(each.plan(at, spill, eager, self.fixed) for each, at, eager in sites)
             held = {plan: (plan.peak_bytes, plan.saved_bytes()) for plan in set(plans)}
-            eager_peak, _, cublas_bytes, between = self.baseline
+            eager_peak, _, cublas_bytes, between, _ = self.baseline
             peak = int(self._levels(*np.array([held[plan] for plan in plans]).T).max()) + between
             self._plans[key] = StepPlan(plans, peak, eager_peak, cublas_bytes)
             self.origins[self._plans[key]] = candidate

@@ -28,21 +28,23 @@ class _Rerun(Recipes):
         return None if storage.replaces else self.writers.get(storage)
 
 
-def eager_timeline(eager: Pruned, machine: Machine) -> Timeline:
+def eager_timeline(eager: Pruned, machine: Machine, accumulates: bool = False) -> Timeline:
     problem = next(problems(eager, _NoWorkspace(machine), inplace=True))
     ops = _holding_arguments(problem.ops)
-    problem = dataclasses.replace(problem, ops=ops, recipes=_Rerun(problem.program))
+    one_by_one = tuple((each,) for each in range(len(eager.full.receivers) * accumulates))
+    recipes = _Rerun(problem.program)
+    problem = dataclasses.replace(problem, ops=ops, recipes=recipes, accumulated=one_by_one)
     return Timeline(problem, expand(problem, checkpointed_drops(problem)), outputs_held=False)
 
 
-def eager_footprint(eager: Pruned, machine: Machine) -> Footprint:
-    timeline, program = eager_timeline(eager, machine), eager.full
+def eager_footprint(eager: Pruned, machine: Machine, accumulates: bool = False) -> Footprint:
+    timeline, program = eager_timeline(eager, machine, accumulates), eager.full
     across = (life for life in timeline.lives if life.start < timeline.boundary < life.stop)
     saved = sum(life.size for life in across if not life.role)
     # An input that gets a gradient was made by an earlier graph, and is part of the step.
     made = (program.inputs[r.position].storage for r in program.receivers if r.is_input)
     saved += sum(s.nbytes for s in made if s in program.eager_saves - program.parameters)
-    return Footprint(timeline.peak, saved, gradient_bytes(program))
+    return Footprint(timeline.peak, saved, 0 if accumulates else gradient_bytes(program))
 
 
 def eager_peak(footprints: Sequence[Footprint]) -> int:

@@ -1,5 +1,6 @@
 """The planner's way in: from a step, a budget and a machine to plans."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Hashable
 
@@ -13,7 +14,7 @@ from .frontier import Frontier
 from .machine import Machine
 from .plan import Plan, StepPlan
 from .problem import backward_only, problems
-from .step import GraphCall, Policy, Pruned, Step
+from .step import GraphCall, Policy, Pruned, Step, held_bytes
 
 _HOST_BOUND = 0.75  # the share of the device's time at which the host starts to hold it up
 _WORTH_CUDA_GRAPHS = 384 << 20  # of eager's peak: below it, their workspace would undo the savings
@@ -62,6 +63,7 @@ def candidates(
         if key not in searches or searches[key].interrupted:
             costs = Costs(own, key[-1], largest_trial)
             forms = problems(call.ours, costs, step.policy.inplace, call.tiled_forms)
+            forms = (dataclasses.replace(each, accumulated=call.accumulated) for each in forms)
             searches[key] = Frontier(forms, step.policy, step.whole)
         return searches[key]
 
@@ -84,9 +86,11 @@ def _trains(step: Step) -> bool:
 
 def _baseline(step: Step, machine: Machine) -> Baseline:
     eager = eager_peak([call.eager_footprint for call in step.calls]) + step.unplanned_bytes
+    eager += (held := held_bytes(step))
     in_eager, in_plans = _cublas_bytes(step, machine, eager)
-    own = tuple(call.eager_footprint.peak + in_eager for call in step.calls)
-    return Baseline(eager + in_eager, own, in_plans, step.unplanned_bytes + step.handed_on_bytes)
+    own = tuple(call.eager_footprint.peak + in_eager + held for call in step.calls)
+    between = step.unplanned_bytes + step.handed_on_bytes
+    return Baseline(eager + in_eager, own, in_plans, between, held)
 
 
 def _cublas_bytes(step: Step, machine: Machine, eager: int) -> tuple[int, int]:

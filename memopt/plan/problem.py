@@ -52,6 +52,7 @@ class Problem:
     kept: frozenset[Storage] = frozenset()  # saved in case other outputs get gradients
     inplace: bool = True
     parked: Mapping[Storage, int] = field(default_factory=dict)  # on the host, after that op
+    accumulated: tuple[tuple[int, ...], ...] = ()  # as the graph call has it
     _sizes: dict[Storage, int] = field(default_factory=dict)
 
     def droppable(self, storage: Storage) -> bool:

@@ -29,6 +29,9 @@ class GraphCall:
     eager_footprint: Footprint
     # Forms of a program with ever lower floors, given what must stay whole and ops' workspaces.
     tiled_forms: Callable[[Program, Collection[Storage], Callable[[Op], int]], Iterable[Program]]
+    # If the parameters have gradients already: the receivers, in the groups in which autograd adds
+    # theirs to those and lets them go.
+    accumulated: tuple[tuple[int, ...], ...] = ()
 
 
 class Policy(NamedTuple):
@@ -52,3 +55,8 @@ class Step:
 def gradient_bytes(program: Program) -> int:
     storages = (program.inputs[r.position].storage for r in program.receivers if r.is_input)
     return sum(storage.nbytes for storage in storages if storage in program.parameters)
+
+
+def held_bytes(step: Step) -> int:
+    """Of the gradients that earlier steps have left."""
+    return sum(gradient_bytes(call.ours.full) for call in set(step.calls) if call.accumulated)

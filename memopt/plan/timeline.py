@@ -100,11 +100,24 @@ class Timeline:
         for life in self.lives:
             if life.role == "result" or (life.role == "output" and outputs_held):
                 life.stop = len(slots)
+        if problem.accumulated:
+            self._release_gradients()
         spans = ((life.start, life.stop, life.size) for life in self.lives)
         costs = problem.costs
         self.workspace = np.array([costs.workspace(slot.op) for slot in slots], dtype=np.int64)
         self.memory = live_bytes(spans, len(slots)) + self.workspace
         self.seconds = costs.total_seconds([slot.op for slot in slots])
+
+    def _release_gradients(self) -> None:
+        program, slots = self.problem.program, self.slots
+        delivered = {op.receiver: now for now, (op, _, _) in enumerate(slots) if op.receiver >= 0}
+        for group in self.problem.accumulated:
+            times = {each: delivered[each] for each in group if each in delivered}
+            for receiver, now in times.items():
+                is_input, position = program.receivers[receiver]
+                if is_input and program.inputs[position].storage in program.parameters:
+                    life = self.lives_of[slots[now].op.reads[0]][-1]
+                    life.stop = max(*times.values(), life.uses[-1]) + 1
 
     @property
     def peak(self) -> int:
