@@ -8,11 +8,13 @@ from . import (
     cuda,
     dynamo,
     fake,
+    fsdp,
     interception,
     operators,
     profiler,
     symbolic,
     tensors,
+    unread,
     variants,
 )
 
@@ -24,10 +26,12 @@ __all__ = [
     "cuda",
     "dynamo",
     "fake",
+    "fsdp",
     "interception",
     "operators",
     "profiler",
     "symbolic",
     "tensors",
+    "unread",
     "variants",
 ]

@@ -17,6 +17,7 @@ from torch import nn
 from .. import compat, host_memory
 from ..compat.dynamo import Judge, Obstacle
 from ..compat.variants import History
+from ..ir import Values
 from .glue import Glue
 from .graph import Graph
 from .planned import Site
@@ -53,6 +54,7 @@ class Call:
     faking: Faking | None = None  # for a rehearsal on fake tensors: enters their mode
 
     sites: list[Site] = field(default_factory=list)  # the planned graphs, in their order
+    sizes: list[Values] = field(default_factory=list)  # of each site
     turns: Counter[Runner] = field(default_factory=Counter)
     eager: dict[str, Line] = field(default_factory=dict)  # by reason
     whole: bool = False  # one graph does all of it
@@ -76,7 +78,8 @@ class Call:
     def next_site(self, runner: Runner) -> Site:
         return Site(runner, self.turns[runner], runner.pattern)
 
-    def reaches(self, runner: Runner) -> Site:
+    def reaches(self, runner: Runner, sizes: Values) -> Site:
+        self.sizes.append(sizes)
         self.sites.append(self.next_site(runner))
         self.turns[runner] += 1
         return self.sites[-1]

@@ -98,12 +98,10 @@ class Manager:
         if not call.whole:
             made_nodes = self.gaps.measure(call, result, first_node)
             call.last_nodes.clear()
-            eager_bytes = 0
             if call.sites:
                 step = self.steps.planned(call.sites, call.saved_between, call.handed_on).plan
                 self.glue.saw_step(call.mode, step.peak_bytes)
-                eager_bytes = step.eager_peak_bytes
-            self.gaps.note(call, made_nodes, eager_bytes)
+            self.gaps.note(call, made_nodes, self._visit(call).planned_bytes)
         return result
 
     def settle(self, call: Call) -> None:
@@ -123,7 +121,13 @@ class Manager:
         if not call.sites:
             return Visit(0, unplanned)
         step, _, plan, _ = self.steps.planned(call.sites)
-        return Visit(max(1, plan.eager_peak_bytes - step.unplanned_bytes), unplanned)
+        planned = plan.eager_peak_bytes - step.unplanned_bytes
+        growths = (
+            site.runner.eager_growth(site.pattern, sizes)
+            for site, sizes in zip(call.sites, call.sizes)
+            if unplanned and site.runner.program.symbolic  # its plan was made at other sizes
+        )
+        return Visit(max(1, int(planned * max(growths, default=1))), unplanned)
 
     def _new_runner(self, graph: Graph, programs: Programs) -> Runner:
         options, device = self.options, programs.ours.device
@@ -160,7 +164,7 @@ class Manager:
                 self.ledger.warn_eager(str(graph.obstacle), graph.where, graph.fault)
             site, call.eager[found] = None, graph.where
         else:
-            site = call.reaches(found)
+            site = call.reaches(found, given.values)
         if call.rehearsal and graph.whole:
             raise EndOfRehearsal
         if site is None:

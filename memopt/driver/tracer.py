@@ -57,6 +57,10 @@ def _backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., A
     return run
 
 
+def _forward_of(kind: type[nn.Module]) -> Any:
+    return getattr(kind, "forward", None)  # TorchScript's classes have none
+
+
 class Tracer:
     def __init__(self) -> None:
         self.frames = Frames(_enter.__code__.replace())  # Dynamo caches by code object
@@ -68,7 +72,7 @@ class Tracer:
 
     def forget_if_patched(self) -> bool:
         """Dynamo's guards do not notice that a class has been given another `forward`."""
-        if all(kind.forward is traced for kind, traced in list(self._forwards.items())):
+        if all(_forward_of(kind) is traced for kind, traced in list(self._forwards.items())):
             return False
         for code in {self.frames.entry, *(code for code, _ in self.frames.limits)}:
             compat.dynamo.forget_variants(code)
@@ -84,4 +88,5 @@ class Tracer:
                 return self._compiled(function, *args, **kwargs)
         finally:
             if call.traced and call.module is not None:
-                self._forwards |= {type(each): type(each).forward for each in call.module.modules()}
+                kinds = map(type, call.module.modules())
+                self._forwards |= {kind: _forward_of(kind) for kind in kinds}
