@@ -90,7 +90,9 @@ def optimize(
     function: PlannedFunction | None = None
     previous: PlannedFunction | install.OptimizedForward | None
     if _is_function(model):
-        function = previous = model if isinstance(model, PlannedFunction) else PlannedFunction(model)
+        function = previous = (
+            model if isinstance(model, PlannedFunction) else PlannedFunction(model)
+        )
         module = Reached(function.function, (example_inputs, example_kwargs))
     else:
         previous = install.installed(module := unwrapped(model))

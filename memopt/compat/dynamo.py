@@ -126,7 +126,9 @@ def _worth_unrolling(layers: torch.nn.Sequential) -> bool:
 def _is_autograd_forward(frame: Any) -> bool:
     code = frame.f_code
     first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-    return code.co_name == "forward" and issubclass(type(first), torch.autograd.function.FunctionCtx)
+    return code.co_name == "forward" and issubclass(
+        type(first), torch.autograd.function.FunctionCtx
+    )
 
 
 class _FrameHook:

@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import jit, nn
@@ -26,7 +27,8 @@ class Owner(Protocol):
     def module(self) -> nn.Module: ...
 
 
-class _Part(NamedTuple):
+@dataclass(frozen=True)
+class _Part:
     """Handles the calls of one submodule."""
 
     owner: weakref.ref[Owner]

@@ -299,3 +299,16 @@ def test_optimize_decorates_a_method(device):
         x = batch(model, ROWS)
         assert_same(model.loss(x), loss_of(model(x)))
     assert memopt.status(model.loss).planned_calls == 2
+
+
+def test_a_function_may_call_torchscript(device):
+    scripted, model = torch.jit.script(nn.Tanh()), MLP().to(device)
+
+    def loss(x):
+        return loss_of(model(scripted(x)))
+
+    planned, x = memopt.optimize(loss), batch(model, ROWS)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert_same(planned(x), loss(x))
+    assert memopt.status(planned).planned_calls == 1

@@ -66,3 +66,22 @@ def test_lora(device, weights, tmp_path):
         name, rows = tmp_path, 256
     options = {"budget": 0.6, "steps": 2, "rows": rows, "tolerance": 1e-4}
     assert_follows_eager(script["train"], script["network"](name).to(device), device, **options)
+
+
+@pytest.mark.pretrained
+def test_sft(device, tmp_path):
+    """With the real tokenizer and text, but a small model: a CPU is slow in bfloat16."""
+    pytest.importorskip("trl")
+    import transformers
+
+    script = example("sft_trainer")
+    sizes = {"hidden_size": 16, "intermediate_size": 512, "num_hidden_layers": 1, "head_dim": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.AutoConfig.from_pretrained(script["PRETRAINED"], **sizes, **heads)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(script["PRETRAINED"]).save_pretrained(tmp_path)
+    eager, model = script["network"](tmp_path), memopt.optimize(script["network"](tmp_path))
+    losses = [script["train"](each, steps=2, words=8) for each in (model, eager)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert_planned(model)
+    assert script["savings"](model).startswith("2 calls planned, 0 eager")
