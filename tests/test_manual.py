@@ -50,6 +50,17 @@ def test_interface(run):
     assert run(*examples("docs/interface.md"))["status"].planned_calls == 1
 
 
+def test_language_models(run, device, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    ids = torch.randint(32, (2, 8), device=device)
+    given = {"name": "model", "batch": {"input_ids": ids, "labels": ids}}
+    assert_planned(
+        run(*examples("docs/language-models.md"), transformers=transformers, **given)["model"]
+    )
+
+
 def test_eager(run):
     model = memopt.optimize(nn.Linear(2, 2))
     with warnings.catch_warnings():
