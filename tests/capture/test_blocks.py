@@ -218,7 +218,7 @@ CASES = {  # a layer's body, the loop over the layers, and the copies made of ea
     "grad mode inside": (with_frozen_part, chain, []),
     "autocast inside": (with_autocast, chain, []),
     "custom Function": (lambda m, x: Reverse.apply(plain(m, x)), chain, []),
-    "checkpoint": (lambda m, x: checkpoint(plain, m, x, use_reentrant=False), chain, []),
+    "checkpoint": (lambda m, x: checkpoint(plain, m, x, use_reentrant=False), chain, [3]),
     "no gradient": (with_side_branch, detaching, []),
     "no gradient, nor needed": (with_feature, detaching, [3]),
 }
