@@ -14,6 +14,7 @@ from ..compat.symbolic import NUMBERS, example
 from ..errors import Unsupported
 from ..ir import Origin
 from .blocks import BlockInterpreter
+from .grouped import replace_grouped_products
 from .layouts import follow_eager_layouts
 from .marks import mark_gradients
 from .masks import simplify_masks
@@ -73,15 +74,20 @@ class _Tracer(BlockInterpreter):
         inputs = given[: len(self.sizes.tensor_names)]
         self.unused, versions = [], [compat.tensors.version(tensor) for tensor in inputs]
         with fx.traceback.preserve_node_meta():
-            self.results = self.run(*self.sizes.joined(inputs, given[len(inputs) :]))
+            self.results = self.run(*(joined := self.sizes.joined(inputs, given[len(inputs) :])))
         if not all(isinstance(r, _RESULTS) for r in self.results):
             raise Unsupported("the graph returns something other than tensors and numbers")
+        if any(map(compat.subclasses.is_wrapper, self.results)):
+            raise Unsupported("the graph returns a tensor subclass")
         results = [r if isinstance(r, torch.Tensor) else None for r in self.results]
         nodes: Any = self.graph.output_node().args[0]
         used = [r for r, node in zip(results, nodes) if r is not None and len(node.users) > 1]
         self.versioned = [
             i for i, x in enumerate(inputs) if compat.tensors.version(x) != versions[i]
         ]
+        wrappers = filter(compat.subclasses.is_wrapper, joined)
+        if any(map(compat.tensors.version, wrappers)) or self.sizes.weight_parts & {*self.versioned}:
+            raise Unsupported("the graph writes to a weight that is a tensor subclass")
         written = [inputs[index] for index in self.versioned]
         self.found = Results(inputs, results, used, written)
         mark_gradients(self.found.outputs)
@@ -101,7 +107,7 @@ def trace(
     """`paths` names the model's modules by id."""
     examples, values = sizes.split(given)
     for x in examples:
-        if type(x) not in (torch.Tensor, torch.nn.Parameter):
+        if not compat.subclasses.acts_plainly(x):
             raise Unsupported(f"an input is a {type(x).__name__}, not a plain tensor")
         if x.layout != torch.strided or x.is_quantized or x.is_nested:
             raise Unsupported("an input is sparse, quantized or nested")
@@ -110,11 +116,12 @@ def trace(
 
     simplify_masks(graph)
     follow_eager_layouts(graph)
+    replace_grouped_products(graph)
     tracer = _Tracer(graph, sizes)
     exported = tracer.export(tracer, [*examples, *sizes.numbers(values)], bool(values))
     exported = exported._replace(inputs=exported.inputs[: len(examples)])
     inline_numbers(exported.module.graph)
-    _tag_random_backward(exported.module.graph)
+    _tag_backward(exported)
     sources, count = tuple(tracer.found.sources), len(tracer.found.outputs)
     outputs = [exported.outputs[index] for index in range(count)]
     tangents = {i: node for i, node in exported.tangents.items() if i < count}
@@ -124,6 +131,7 @@ def trace(
         if tangent is not None:
             tangents[len(outputs)] = tangent
         outputs.append(value)
+    parameters = {i for i, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)}
     return Joint(
         exported.module,
         exported.inputs,
@@ -133,7 +141,7 @@ def trace(
         tuple(source or result for source, result in zip(sources, tracer.results)),
         updates,
         tuple(tracer.versioned),
-        frozenset(i for i, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)),
+        frozenset(parameters | sizes.weight_parts),
         frozenset(i for i, name in enumerate(sizes.tensor_names) if "_buffers_" in name),
         _origins(exported.module.graph, paths),
         _fixed_offsets(exported, sources) if _names_an_offset(graph) else {},
@@ -166,13 +174,22 @@ def _fixed_offsets(exported: compat.aot.Exported, results: Sequence[Any]) -> dic
     }
 
 
-def _tag_random_backward(graph: fx.Graph) -> None:
-    """Noise drawn in a custom Function's backward depends on no tangent, and has no tag."""
+def _tag_backward(exported: compat.aot.Exported) -> None:
+    """A custom Function's backward has no tags, and parts of it may depend on no tangent.
+
+    It may draw noise, or dequantise a weight. In forward, such a result would be saved.
+    """
+    graph = exported.module.graph
     marks = graph.find_nodes(op="call_function", target=torch.ops.memopt.arrives.default)
-    for node in graph.nodes if marks else ():
-        if node > marks[0] and torch.Tag.nondeterministic_seeded in getattr(
-            node.target, "tags", ()
-        ):
+    # Forward's results may be recorded late, as views and writes are brought up to date.
+    forward = {*exported.outputs.values(), *(value for value, _ in exported.updates.values())}
+    forward.update(graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
+    for node in reversed(graph.nodes) if marks else ():
+        if node is marks[0]:
+            break
+        if node in forward:
+            forward.update(node.all_input_nodes)
+        else:
             node.meta["partitioner_tag"] = "is_backward"
 
 

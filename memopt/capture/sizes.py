@@ -10,6 +10,7 @@ from torch import fx
 from .. import compat
 from ..compat.symbolic import NUMBERS, Translator
 from ..ir import Symbols, Values
+from .packed import PackedWeights
 
 
 class Given(NamedTuple):
@@ -21,11 +22,14 @@ class OpenSizes:
     """A call's values are the graph's number inputs, then any other symbols in its tensors."""
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> None:
-        self._numbers = [at for at, x in enumerate(examples) if isinstance(x, (int, torch.SymInt))]
-        self._tensors = [at for at in range(len(examples)) if at not in self._numbers]
         nodes = graph.graph.find_nodes(op="placeholder")
         traced = [node.meta.get("example_value", x) for node, x in zip(nodes, examples)]
-        self.tensor_names = [nodes[at].name for at in self._tensors]
+        self._weights = weights = PackedWeights(examples, traced)
+        examples, traced = weights.unpacked(examples), weights.unpacked(traced)
+        self._numbers = [at for at, x in enumerate(examples) if isinstance(x, (int, torch.SymInt))]
+        self._tensors = [at for at in range(len(examples)) if at not in self._numbers]
+        self.weight_parts = {i for i, at in enumerate(self._tensors) if at in weights.parts}
+        self.tensor_names = [nodes[weights.owners[at]].name for at in self._tensors]
         self.names: list[str] = []
         for at in self._numbers:
             name = compat.symbolic.symbol_name(traced[at])
@@ -39,6 +43,7 @@ class OpenSizes:
 
     def split(self, inputs: Sequence[Any]) -> Given:
         """Dynamo's inputs, taken apart."""
+        inputs = self._weights.unpacked(inputs)
         if not self.names:
             return Given(inputs, ())
         tensors = [inputs[at] for at in self._tensors]
@@ -51,7 +56,7 @@ class OpenSizes:
     def joined(self, tensors: Sequence[Any], values: Sequence[Any]) -> list[Any]:
         """Dynamo's inputs again."""
         placed = dict(zip([*self._tensors, *self._numbers], [*tensors, *values]))
-        return [placed[at] for at in range(len(placed))]
+        return self._weights.packed([placed[at] for at in range(len(placed))])
 
     def translator(
         self, values: Values, earlier: Sequence[Values] = (), changed: Collection[str] = ()

@@ -8,6 +8,7 @@ from typing import Any
 
 from .checkpoints import checkpoints_as_calls
 from .fake import quiet
+from .int8 import int8_layers_traced
 from .patching import replaced
 from .variants import History, sizes_from
 
@@ -75,6 +76,7 @@ def our_settings(history: History, leave_open: bool) -> Iterator[None]:
         ),
         _tensor_hooks_break_graphs(),
         _transposes_returned(),
+        int8_layers_traced(),
         checkpoints_as_calls(),
         quiet("torch._dynamo.variables.tensor"),  # at `.item()` it advises a setting of no use here
         sizes_from(history, leave_open),

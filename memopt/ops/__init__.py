@@ -16,11 +16,13 @@ from . import (  # noqa: F401
     cross_entropy,
     dropout,
     embedding,
+    experts,
     group_norm,
     layer_norm,
     matmul,
     max_pool,
     pooling,
+    quantised,
     reductions,
     slice_sums,
 )

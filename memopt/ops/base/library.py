@@ -41,11 +41,16 @@ class Description(NamedTuple):
     corrected: Callable[[Any], Any] = lambda results: results  # where tracing gets them wrong
 
 
+_UNKNOWN = Description()
 _descriptions: dict[str, Description] = {}
 
 
 def describe(pattern: str, kind: OpKind = ATEN, **more: Any) -> None:
-    """For the ATen operators whose names match in full. The first description that matches wins."""
+    """For the operators whose names match in full. An exact name wins, and then the first match.
+
+    A custom operator is named as `library::name`. Its schema cannot show that it keeps no state and
+    draws no random numbers, so it is recomputed only if it is described: read its source first.
+    """
     _descriptions[pattern] = Description(kind, **more)
 
 
@@ -55,19 +60,21 @@ def any_dense_layout(node: fx.Node, view: View, traced: View) -> bool:
 
 @functools.cache
 def _description(op: Any) -> Description:
-    name = op.overloadpacket.__name__ if op.namespace == "aten" else ""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten":
+        return _descriptions.get(f"{op.namespace}::{name}", _UNKNOWN)
     matches = (each for pattern, each in _descriptions.items() if re.fullmatch(pattern, name))
-    return next(matches, Description())
+    return _descriptions.get(name) or next(matches, _UNKNOWN)
 
 
 def _kind(op: Any, node: fx.Node, backward: bool, run: Any) -> OpKind:
     kind, random = _description(op).kind, _is_random(node)
-    foreign = op.namespace != "aten"  # a collective, or a custom operator: it may keep state
+    foreign = op.namespace != "aten" and _description(op) is _UNKNOWN  # it may keep state
     always = op.namespace.startswith("_c10d") or node.meta.get("val") is None
     return dataclasses.replace(
         kind,
         run=run or kind.run or op,
-        recomputable=not (random or foreign),
+        recomputable=kind.recomputable and not (random or foreign),
         effect=random or always or (foreign and not backward),
         graph_safe=kind.graph_safe and not random,
     )
