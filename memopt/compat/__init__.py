@@ -13,6 +13,7 @@ from . import (
     subclasses,
     symbolic,
     tensors,
+    unread,
     variants,
 )
 
@@ -29,5 +30,6 @@ __all__ = [
     "subclasses",
     "symbolic",
     "tensors",
+    "unread",
     "variants",
 ]
