@@ -3,16 +3,22 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
-copy_all = torch._foreach_mul
 copy_each = torch._foreach_copy_
 add_to_all = torch._foreach_add_
+
+
+def copy_all(tensors: Sequence[torch.Tensor], *_: int) -> tuple[torch.Tensor, ...]:
+    """In one launch, and bit for bit: 4-bit weights may be packed in floats that read as NaN."""
+    copies = tuple(map(torch.empty_like, tensors))
+    copy_each(copies, tuple(tensors))
+    return copies
 
 
 def leaves(value: Any) -> list[Any]:

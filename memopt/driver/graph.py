@@ -19,6 +19,7 @@ from ..compat.symbolic import Translator
 from ..errors import Unsupported, first_line
 from ..ir import Program, Values, at_hints
 from ..rewrite import rewrite
+from ..rewrite.dequantised import checkpoint_dequantising
 from ..rewrite.lower import lower
 from ..terminal import printable
 
@@ -104,7 +105,7 @@ class Graph:
             raise Unsupported(f"memopt does not plan for {joint.device.type} devices")
         with doing("fusing operators"), collector_paused():
             ours, eager = rewrite(joint, numbers), lower(joint, numbers, rewrite=False)
-        return Programs(ours, eager, at_hints(joint.results, numbers))
+        return Programs(checkpoint_dequantising(ours), eager, at_hints(joint.results, numbers))
 
     @functools.cached_property
     def _written(self) -> list[int]:
