@@ -117,6 +117,7 @@ def trace(
     simplify_masks(graph)
     follow_eager_layouts(graph)
     replace_grouped_products(graph)
+    compat.aot.differentiate_custom_backwards(graph)
     tracer = _Tracer(graph, sizes)
     exported = tracer.export(tracer, [*examples, *sizes.numbers(values)], bool(values))
     exported = exported._replace(inputs=exported.inputs[: len(examples)])

@@ -89,6 +89,19 @@ def _custom_functions_released() -> Iterator[None]:
                     cell.cell_contents = None
 
 
+def differentiate_custom_backwards(graph: fx.GraphModule) -> None:
+    """Dynamo puts a custom Function's backward under `no_grad`, which loses second derivatives."""
+    for module in (each for each in graph.modules() if isinstance(each, fx.GraphModule)):
+        calls = (n for n in module.graph.nodes if str(n.target) == "autograd_function_apply")
+        for name in {call.args[1].target for call in calls}:
+            backward = getattr(module, name)
+            switches = [n for n in backward.graph.nodes if n.target is torch._C._set_grad_enabled]
+            if switches and switches[0].args == (False,) and switches[-1].args == (True,):
+                backward.graph.erase_node(switches[0])
+                backward.graph.erase_node(switches[-1])
+                backward.recompile()
+
+
 def export_joint(function: Callable[..., Any], examples: Sequence[Any], symbolic: bool) -> Exported:
     from torch._dynamo.convert_frame import compile_lock
     from torch._functorch import config

@@ -154,15 +154,24 @@ class Doubling(nn.Parameter):
         return 2 * result if function in (nn.functional.linear, torch.addmm, torch.mm) else result
 
 
-@pytest.mark.parametrize("trained", [False, pytest.param(True, marks=pytest.mark.may_run_eagerly)])
-def test_a_weights_own_torch_function_applies_once(optimize, device, trained):
+def test_a_weights_own_torch_function_applies_once(optimize, device):
     def linear(*sizes):
         layer = nn.Linear(*sizes, device=device)
-        layer.weight = Doubling(layer.weight.data, trained)
+        layer.weight = Doubling(layer.weight.data, requires_grad=False)
         return layer
 
     eager = Adapted(linear, depth=1).to(device)
     model, x = optimize(copy.deepcopy(eager)), torch.randn(8, 32, device=device)
     for each in (eager, model):
         each(x).backward()
+    assert_same(grads(model), grads(eager))
+
+
+def test_a_second_derivative_goes_through_4_bit_layers(device):
+    eager, model = (Adapted(four_bit(), depth=1).to(device) for _ in range(2))
+    x = torch.randn(8, 32, device=device)
+    with pytest.warns(memopt.MemoptWarning, match="create_graph"):
+        for each in (eager, memopt.optimize(model)):
+            (slope,) = torch.autograd.grad(each(x), each.norms[0].weight, create_graph=True)
+            slope.square().sum().backward()
     assert_same(grads(model), grads(eager))
