@@ -86,7 +86,9 @@ class _Tracer(BlockInterpreter):
             i for i, x in enumerate(inputs) if compat.tensors.version(x) != versions[i]
         ]
         wrappers = filter(compat.subclasses.is_wrapper, joined)
-        if any(map(compat.tensors.version, wrappers)) or self.sizes.weight_parts & {*self.versioned}:
+        if any(map(compat.tensors.version, wrappers)) or self.sizes.weight_parts & {
+            *self.versioned
+        }:
             raise Unsupported("the graph writes to a weight that is a tensor subclass")
         written = [inputs[index] for index in self.versioned]
         self.found = Results(inputs, results, used, written)

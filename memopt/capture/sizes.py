@@ -23,7 +23,7 @@ class OpenSizes:
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> None:
         nodes = graph.graph.find_nodes(op="placeholder")
-        traced = [node.meta.get("example_value", x) for node, x in zip(nodes, examples)]
+        traced: Sequence[Any] = [n.meta.get("example_value", x) for n, x in zip(nodes, examples)]
         self._weights = weights = PackedWeights(examples, traced)
         examples, traced = weights.unpacked(examples), weights.unpacked(traced)
         self._numbers = [at for at, x in enumerate(examples) if isinstance(x, (int, torch.SymInt))]

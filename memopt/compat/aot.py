@@ -89,10 +89,21 @@ def _custom_functions_released() -> Iterator[None]:
                     cell.cell_contents = None
 
 
+def applies_function(node: fx.Node) -> bool:
+    """Whether it calls a custom Function. Its first arguments are graphs: forward and backward."""
+    return str(node.target) == "autograd_function_apply"
+
+
+def has_unseen_backward(node: Any) -> bool:
+    """Whether an autograd node runs Python that is neither ours nor one of Dynamo's graphs."""
+    seen = type(node).__name__.startswith(("ApplyTemplate", "GeneratedBackwardFor_memopt_"))
+    return isinstance(node, torch.autograd.function.BackwardCFunction) and not seen
+
+
 def differentiate_custom_backwards(graph: fx.GraphModule) -> None:
     """Dynamo puts a custom Function's backward under `no_grad`, which loses second derivatives."""
     for module in (each for each in graph.modules() if isinstance(each, fx.GraphModule)):
-        calls = (n for n in module.graph.nodes if str(n.target) == "autograd_function_apply")
+        calls = (n for n in module.graph.nodes if applies_function(n))
         for name in {call.args[1].target for call in calls}:
             backward = getattr(module, name)
             switches = [n for n in backward.graph.nodes if n.target is torch._C._set_grad_enabled]

@@ -56,7 +56,7 @@ def _is_frozen(x: Any, weight: Any, out: Any, bias: Any, state: Any) -> bool:
 
 
 def _as_one_operator(x: Any, weight: Any, out: Any, bias: Any, state: Any) -> torch.Tensor:
-    return torch.ops.memopt.int8_linear(x, state.CB, state.SCB, bias, state.threshold)
+    return torch.ops.memopt.int8_linear.default(x, state.CB, state.SCB, bias, state.threshold)
 
 
 @contextlib.contextmanager

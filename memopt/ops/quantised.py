@@ -10,7 +10,7 @@ def _flops(op: Op) -> int:
 
 
 def _dequantised_bytes(op: Op) -> int:
-    """For all but a few rows, the product unpacks the whole weight, and two copies of its scales."""
+    """Unless the rows are few, it unpacks the whole weight, and its scales twice."""
     rows, _, (height, width), _, block = op.args[:5]
     return height * width * rows.dtype.itemsize + 8 * height * width // block
 

@@ -1,6 +1,7 @@
 """A repeated block is traced once, and the joint graph is the one that tracing each would give."""
 
 import copy
+import re
 from collections import Counter
 
 import pytest
@@ -43,6 +44,8 @@ def listing(traced):
             source = traced.origins[node], node.meta.get("source_fn_stack")
             if is_view(node.target) or node.target is torch.ops.memopt.arrives.default:
                 source = ()  # a flat trace gives these whichever it saw last
+            elif re.search("autograd[._]function", str(source)):
+                source = source[0], None  # only a flat trace names the functions inside
             lines.append(str((call, fx.node.map_aggregate(value, describe), tags, source)))
         elif node.op == "placeholder" and not isinstance(value, NUMBERS):
             lines.append(str(describe(value)))
@@ -195,6 +198,17 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, factor):
+        context.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor, None
+
+
 CASES = {  # a layer's body, the loop over the layers, and the copies made of each template
     "plain": (plain, chain, [3]),
     "random": (noisy, chain, [3]),
@@ -217,7 +231,8 @@ CASES = {  # a layer's body, the loop over the layers, and the copies made of ea
     "gives one twice": (lambda m, x: (y := plain(m, x), y.detach()), collecting, []),
     "grad mode inside": (with_frozen_part, chain, []),
     "autocast inside": (with_autocast, chain, []),
-    "custom Function": (lambda m, x: Reverse.apply(plain(m, x)), chain, []),
+    "custom Function": (lambda m, x: Reverse.apply(plain(m, x)), chain, [3]),
+    "other backward": (lambda m, x: Scale.apply(plain(m, x), (2, 3, 2)[m.index]), chain, [2]),
     "checkpoint": (lambda m, x: checkpoint(plain, m, x, use_reentrant=False), chain, []),
     "no gradient": (with_side_branch, detaching, []),
     "no gradient, nor needed": (with_feature, detaching, [3]),

@@ -33,7 +33,9 @@ class Adapted(nn.Module):
 def rows(device, width=32, batch=4):
     def inputs_for(length):
         x = torch.randn(batch, length, width, device=device)
-        x[0, length % 7, length % 5] = 100  # an outlier for 8-bit layers, in another column each time
+        x[0, length % 7, length % 5] = (
+            100  # an outlier for 8-bit layers, in another column each time
+        )
         return {"x": x}
 
     return inputs_for

@@ -12,6 +12,7 @@ from torch import fx
 from ... import compat
 from ...compat.recording import CHECKS, expression
 from ...compat.symbolic import NUMBERS
+from ...ops.base.library import is_described
 
 _FEWEST_NODES = 8  # a stand-in costs about as much to trace as a few operators
 # Any other function may do something else at each call.
@@ -101,11 +102,24 @@ def _describe(run: Sequence[fx.Node]) -> tuple[Hashable, tuple[fx.Node, ...], tu
             raise _Opaque
         return type(value), repr(value)  # 1 is not 1.0, nor 0.0 -0.0
 
-    if not all(map(_is_stock, run)):
-        raise _Opaque
-    calls = tuple((node.target, form(node.args), form(node.kwargs)) for node in run)
+    calls = tuple((_callee(node), form(node.args), form(node.kwargs)) for node in run)
     outputs = tuple(node for node in run if any(user not in inside for user in node.users))
     return (calls, form(outputs)), tuple(inputs), outputs
+
+
+def _callee(node: fx.Node) -> Hashable:
+    """What it calls. A custom Function's forward or backward is known by all that it does."""
+    if node.op == "get_attr" and node.users and all(map(compat.aot.applies_function, node.users)):
+        return _describe(list(subgraph(node).graph.nodes))[0]
+    if node.op in ("placeholder", "output"):  # of one of those
+        return node.op
+    if not _is_stock(node):
+        raise _Opaque
+    return node.target
+
+
+def subgraph(node: fx.Node) -> fx.GraphModule:
+    return getattr(node.graph.owning_module, str(node.target))
 
 
 def _looks(node: fx.Node) -> Hashable:
@@ -130,5 +144,6 @@ def _is_stock(node: fx.Node) -> bool:
     if node.op not in ("call_function", "call_method") or node.meta.get("unbacked_bindings"):
         return False
     library = (getattr(node.target, "__module__", None) or "").partition(".")[0]
-    custom = compat.operators.is_custom_operator(node.target)
-    return node.op == "call_method" or (library in _LIBRARIES and not custom)
+    if compat.operators.is_custom_operator(node.target):
+        return is_described(node.target)
+    return node.op == "call_method" or library in _LIBRARIES

@@ -13,7 +13,7 @@ from ... import compat
 from ...compat import recording
 from ...compat.symbolic import NUMBERS
 from ..marks import arrives, mark_gradients
-from .find import Block
+from .find import Block, subgraph
 
 
 class Inseparable(Exception):
@@ -122,7 +122,7 @@ class Template:
             function: Any = node.target
             if node.op == "call_method":
                 function, args = getattr(args[0], function), args[1:]
-            known[node] = function(*args, **kwargs)
+            known[node] = subgraph(node) if node.op == "get_attr" else function(*args, **kwargs)
             self._claim(position)
             self._numbers.append(compat.autograd.nodes_made())
         # A dead random op still moves the generator on.
@@ -166,7 +166,7 @@ class Template:
                     edges.append(Edge(node, slot, leaves[id(source.variable)]))
                 elif source is not None:
                     pending.append(source)
-        if any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen):
+        if any(map(compat.aot.has_unseen_backward, seen)):
             raise Inseparable  # its backward may do anything
         number = compat.autograd.node_number
         edges.sort(key=lambda edge: (-number(edge.node), edge.slot))
@@ -191,9 +191,12 @@ class Template:
         start, trace = len(self.positions), Trace(inputs, [], {}, {})
         pairs = [pair for pair in zip(self.outputs, gradients) if pair[1] is not None]
         outputs, tangents = zip(*pairs)
+        watch = Watch([*self._inputs, *self.outputs, *tangents])
         with self._hooked(trace, arrivals):
             leaves = [each for each in self._inputs if each.requires_grad]
             torch.autograd.grad(outputs, leaves, tangents, retain_graph=True, allow_unused=True)
+        if watch.changed():  # by a custom Function
+            raise Inseparable
         self._claim(None)
         trace.nodes.extend(list(self.positions)[start - 1 :])  # a result may be ready at once
         return trace

@@ -67,9 +67,14 @@ def _description(op: Any) -> Description:
     return _descriptions.get(name) or next(matches, _UNKNOWN)
 
 
+def is_described(op: Any) -> bool:
+    """Whether a custom operator is known to depend on its arguments alone."""
+    return isinstance(op, compat.operators.Operator) and _description(op) is not _UNKNOWN
+
+
 def _kind(op: Any, node: fx.Node, backward: bool, run: Any) -> OpKind:
     kind, random = _description(op).kind, _is_random(node)
-    foreign = op.namespace != "aten" and _description(op) is _UNKNOWN  # it may keep state
+    foreign = op.namespace != "aten" and not is_described(op)  # it may keep state
     always = op.namespace.startswith("_c10d") or node.meta.get("val") is None
     return dataclasses.replace(
         kind,
