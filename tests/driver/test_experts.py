@@ -40,13 +40,13 @@ def products(model):
 
 def test_float32_experts_at_changing_lengths(optimize, device):
     eager, model = twins("mixtral", device, torch.float32)
-    check_lengths(eager, optimize(model), tokens(device), (128, 100, 72), 0.6)
+    check_lengths(eager, optimize(model), tokens(device), (124, 100, 72), 0.6)
     assert any(each.recomputed for each in products(model))
 
 
 def test_bfloat16_experts_at_changing_lengths(optimize, device):
     eager, model = twins("qwen3_moe", device, torch.bfloat16)
-    check_lengths(eager, optimize(model), tokens(device), (128, 100, 72), 0.75, tolerance=3e-2)
+    check_lengths(eager, optimize(model), tokens(device), (124, 100, 72), 0.75, tolerance=3e-2)
     again = {each.op.name for each in planned_ops(model) if each.recomputed}
     assert "grouped_mm" in again and not again & {"topk", "sort"}
 
