@@ -122,13 +122,17 @@ def test_dequantised_weights_are_not_saved(device, kind):
     assert memopt.status(model).eager_calls == {}
 
 
+def test_the_estimate_of_eager_saves_no_4_bit_weight_either(device):
+    model = memopt.optimize(Adapted(four_bit(), width=256, depth=1).to(device), (2, 256))
+    assert memopt.status(model).plans[0].eager_peak_bytes < 1.5 * (4 * 256 * 1024)  # of two
+
+
 def test_4_bit_weights_that_are_stored_as_floats(optimize, device):
     """As FSDP needs them. Some then read as NaN, whose bits arithmetic would change."""
 
     def make():
         model = Adapted(four_bit(quant_storage=torch.bfloat16)).to(device)
         model.norms[0].requires_grad_(False)  # so that only recomputation reads the first weight
-        model.ups[0].bias.requires_grad_(False)
         return model
 
     eager, model = make(), make()
