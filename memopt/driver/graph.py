@@ -19,6 +19,8 @@ from ..compat.symbolic import Translator
 from ..errors import Unsupported, first_line
 from ..ir import Program, Values, at_hints
 from ..rewrite import rewrite
+from ..rewrite.defer import defer_outputs
+from ..rewrite.dequantised import checkpoint_dequantising
 from ..rewrite.lower import lower
 from ..terminal import printable
 
@@ -45,6 +47,8 @@ class Graph:
         tokens: Collection[tuple[int, ...]] = (),
     ) -> None:
         self.module, self.whole, self.where = module, whole, where
+        # An output that is not yet computed is for the user. Another graph could not take it.
+        self.may_defer = whole and bool(paths)
         self.autocast = {
             k: torch.get_autocast_dtype(k) for k in _DEVICE_TYPES if torch.is_autocast_enabled(k)
         }
@@ -104,7 +108,8 @@ class Graph:
             raise Unsupported(f"memopt does not plan for {joint.device.type} devices")
         with doing("fusing operators"), collector_paused():
             ours, eager = rewrite(joint, numbers), lower(joint, numbers, rewrite=False)
-        return Programs(ours, eager, at_hints(joint.results, numbers))
+            ours = defer_outputs(ours) if self.may_defer else ours
+        return Programs(checkpoint_dequantising(ours), eager, at_hints(joint.results, numbers))
 
     @functools.cached_property
     def _written(self) -> list[int]:

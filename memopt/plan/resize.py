@@ -53,13 +53,14 @@ def _sizes_in(schedule: Schedule) -> list[int]:
 class PeakGrowth:
     """A schedule's most live bytes at some sizes, over those at the hints."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, held_bytes: int) -> None:
+        self.held_bytes = held_bytes
         self.sizes = _Sizes(schedule.program.symbols, _sizes_in(schedule), 1)
         self.alive = self.sizes.alive(schedule.lifetimes, len(schedule.instructions))
-        self.planned = max(1, (self.alive @ self.sizes.planned).max())
+        self.planned = max(1, (self.alive @ self.sizes.planned).max() + held_bytes)
 
     def __call__(self, values: Values) -> float:
-        return (self.alive @ self.sizes.at(values)).max() / self.planned
+        return ((self.alive @ self.sizes.at(values)).max() + self.held_bytes) / self.planned
 
 
 class Resizer:

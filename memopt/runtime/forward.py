@@ -93,7 +93,7 @@ class Forward:
 def _copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """With the same strides; in one launch for the usual, dense floats."""
     usual = [t for t in tensors if t.is_floating_point() and t.is_contiguous()]
-    fast = dict(zip(map(id, usual), compat.tensors.copy_all(usual, 1))) if usual else {}
+    fast = dict(zip(map(id, usual), compat.tensors.copy_all(usual))) if usual else {}
 
     def copy(t: torch.Tensor) -> torch.Tensor:
         span = extent(t.shape, t.stride())
