@@ -18,6 +18,7 @@ from .patching import replaced
 from .tensors import leaves
 
 _REGION = "memopt_checkpoint"
+_DETACHING = ("detach", "_get_data_attr")
 
 
 def region_of(node: fx.Node) -> int:
@@ -50,17 +51,16 @@ class _Trace:
         self.pretended: set[fx.Node] = set()  # leaves that were not made to require gradients
         self.sealed: list[tuple[set[fx.Node], list[fx.Node]]] = []  # reentrant regions, and results
 
-    def restart(self, tx: Any) -> None:
-        self.as_usual = True
-        tx.speculation_log.clear()
-        raise torch._dynamo.exc.RestartAnalysis(restart_reason="checkpoints cannot be plain calls")
-
     def unaware(self, graph: fx.Graph) -> set[fx.Node]:
         """The tensors that would require gradients, and in this trace do not."""
-        found: set[fx.Node] = set()
+        found, recording = set[fx.Node](), True
         for node in graph.nodes if self.pretended else ():
-            follows = node.target != "detach" and not found.isdisjoint(node.all_input_nodes)
-            if node in self.pretended or (follows and _is_real(node) and not _needs_gradient(node)):
+            if node.target is torch._C._set_grad_enabled:
+                recording = bool(node.args[0])
+            follows = recording and not found.isdisjoint(node.all_input_nodes)
+            name = getattr(node.target, "__name__", node.target)
+            follows = follows and name not in _DETACHING and _is_real(node)
+            if node in self.pretended or (follows and not _needs_gradient(node)):
                 found.add(node)
         return found
 
@@ -77,7 +77,7 @@ class _Trace:
 @contextlib.contextmanager
 def checkpoints_as_calls() -> Iterator[None]:
     from torch._dynamo.output_graph import OutputGraph
-    from torch._dynamo.variables import TensorVariable
+    from torch._dynamo.variables import ConstantVariable, TensorVariable
     from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable as Checkpoint
     from torch._higher_order_ops.wrap import TagActivationCheckpoint
 
@@ -104,19 +104,21 @@ def checkpoints_as_calls() -> Iterator[None]:
     def method(tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "requires_grad_" and not (trace.as_usual or tensor.source or kwargs):
             node, wanted = tensor.as_proxy().node, all(each.as_python_constant() for each in args)
-            if wanted and _is_real(node) and not _needs_gradient(node):
+            if wanted and torch.is_grad_enabled() and _is_real(node) and not _needs_gradient(node):
                 trace.pretended.add(node)
                 return tensor
         return stock_method(tensor, tx, name, args, kwargs)
 
     def requires_grad(tensor: Any, tx: Any) -> Any:
-        if tensor.as_proxy().node in trace.unaware(tx.output.graph):
-            trace.restart(tx)
+        if (node := tensor.as_proxy().node) in trace.unaware(node.graph):
+            return ConstantVariable.create(True)
         return stock_requires_grad(tensor, tx)
 
     def compile_graph(output: Any, module: fx.GraphModule, examples: Any) -> Any:
         if not trace.as_usual and trace.shows(module.graph):
-            trace.restart(output.root_tx)
+            trace.as_usual = True
+            output.root_tx.speculation_log.clear()
+            raise torch._dynamo.exc.RestartAnalysis(restart_reason="a checkpoint is no plain call")
         return stock_compile(output, module, examples)
 
     trace = _Trace()

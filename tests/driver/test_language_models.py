@@ -33,6 +33,7 @@ def tuned(family, method, device, folder):
         model.save_pretrained(folder)
         bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         model = model.from_pretrained(folder, quantization_config=bits, device_map=device.type)
+        model = peft.prepare_model_for_kbit_training(model, family == "llama")  # checkpoints
     if method != "full":
         options = {"target_modules": "all-linear", "fan_in_fan_out": family == "gpt2"}
         model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **options))
@@ -66,4 +67,5 @@ def test_numbers_coverage_and_peak(device, tmp_path, monkeypatch, family, method
     for model in (ours, eager):
         model.zero_grad()
     peaks = [peak_bytes(lambda model=model: step(model), device) for model in (ours, eager)]
+    assert len(memopt.status(ours).plans) == 1
     assert peaks[0] <= 0.36 * peaks[1]
