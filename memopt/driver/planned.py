@@ -30,6 +30,7 @@ class Site(NamedTuple):
     runner: Runner
     turn: int
     pattern: Pattern
+    accumulates: bool = False  # its parameters have gradients already, and the budget minds
 
     def compiled(self, plan: Plan) -> Executable:
         return self.runner.compiled(plan, self.pattern, self.turn)
@@ -95,7 +96,7 @@ class Steps:
         policy = first.policy if offload else first.policy._replace(host_bytes=0)
         # The search makes millions of small objects, and each sweep walks the whole fx graph.
         with planning, doing("searching for a plan"), trials.cleaned_up(), collector_paused():
-            calls = tuple(site.runner.graph_call(site.pattern) for site in sites)
+            calls = tuple(site.runner.graph_call(site.pattern, site.accumulates) for site in sites)
             step = Step(calls, policy, first.graph.whole, *between)
             searches = {} if step.whole else self.searches
             plan, whole = plan_step(step, budget, machine, searches), replace(budget, share=1.0)
@@ -132,7 +133,8 @@ class Steps:
         room = self._rooms.get(site, _ROOM_WHEN_SMALLEST)
         return needed <= room.times or (
             room.with_eager > 0
-            and needed <= room.with_eager * runner.eager_growth(site.pattern, values)
+            and needed
+            <= room.with_eager * runner.eager_growth(site.pattern, site.accumulates, values)
         )
 
     def plan_for(self, site: Site) -> Plan:

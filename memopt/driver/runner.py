@@ -1,7 +1,7 @@
 """Run one graph of one model, with whichever plan each of its call sites has been given."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ..plan.plan import Plan
 from ..plan.planner import plan_backward
 from ..plan.resize import PeakGrowth
 from ..plan.schedule import freeze
-from ..plan.step import GraphCall, Policy, Pruned
+from ..plan.step import GraphCall, Policy, Pruned, gradient_bytes
 from ..plan.verify import InvalidPlan
 from ..rewrite.patterns import for_tangents
 from ..rewrite.tile.forms import tiled_forms
@@ -49,8 +49,10 @@ class Runner:
         self.rerun = Rerun(graph.joint.run_eagerly, self.program, graph.autocast)
         self.pattern = self._likely_pattern()
         self.outputs_kept: bool | None = None  # through any backward so far
-        self._calls: dict[Pattern, GraphCall] = {}
-        self._eager_growth: dict[Pattern, PeakGrowth] = {}
+        given = (each.position for each in self.program.receivers if each.is_input)
+        self._trained = [at for at in given if at in graph.joint.parameters]
+        self._calls: dict[tuple[Pattern, bool], GraphCall] = {}
+        self._eager_growth: dict[GraphCall, PeakGrowth] = {}
         self.executables: dict[tuple[Plan, int], Executable] = {}
         self._rereaders: dict[tuple[Executable, Pattern], Executable] = {}
 
@@ -61,20 +63,26 @@ class Runner:
             return self.topology.pattern(self.topology.outputs)
         return self.topology.pattern([*losses, *self.topology.independent_of(losses)])
 
-    def graph_call(self, pattern: Pattern) -> GraphCall:
-        """A call of the graph, as the planner takes it."""
-        if pattern not in self._calls:
-            ours, eager = (_pruned(each, pattern) for each in (self.program, self.eager_program))
-            footprint = eager_footprint(eager, self.machine)
-            self._calls[pattern] = GraphCall(ours, eager, footprint, tiled_forms)
-        return self._calls[pattern]
+    def finds_gradients(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """Whether earlier steps have left some on the parameters that it trains."""
+        return any(inputs[at].is_leaf and inputs[at].grad is not None for at in self._trained)
 
-    def eager_growth(self, pattern: Pattern, values: Values) -> float:
+    def graph_call(self, pattern: Pattern, accumulates: bool = False) -> GraphCall:
+        """A call of the graph, as the planner takes it."""
+        if (key := (pattern, accumulates)) not in self._calls:
+            ours, eager = (_pruned(each, pattern) for each in (self.program, self.eager_program))
+            footprint = eager_footprint(eager, self.machine, accumulates)
+            stages = tuple(stage.receivers for stage in self.topology.stages if accumulates)
+            self._calls[key] = GraphCall(ours, eager, footprint, tiled_forms, stages)
+        return self._calls[key]
+
+    def eager_growth(self, pattern: Pattern, accumulates: bool, values: Values) -> float:
         """Eager's peak at these sizes, over that at the hints."""
-        if pattern not in self._eager_growth:
-            timeline = eager_timeline(self.graph_call(pattern).eager, self.machine)
-            self._eager_growth[pattern] = PeakGrowth(freeze(timeline))
-        return self._eager_growth[pattern](values)
+        if (call := self.graph_call(pattern, accumulates)) not in self._eager_growth:
+            timeline = eager_timeline(call.eager, self.machine, accumulates)
+            held = gradient_bytes(self.program) * accumulates
+            self._eager_growth[call] = PeakGrowth(freeze(timeline), held)
+        return self._eager_growth[call](values)
 
     def compiled(self, plan: Plan, pattern: Pattern, turn: int) -> Executable:
         """For the graph's `turn`-th call in a step."""

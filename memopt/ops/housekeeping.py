@@ -15,7 +15,7 @@ def _count_up(*counters: torch.Tensor) -> None:
 
 
 def _copy_out(*gradients: torch.Tensor) -> Any:
-    copies = compat.tensors.copy_all(gradients, 1)
+    copies = compat.tensors.copy_all(gradients)
     return copies if len(copies) > 1 else copies[0]
 
 
