@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 is_wrapper: Callable[[Any], bool] = is_traceable_wrapper_subclass
+without_overrides = torch._C.DisableTorchFunctionSubclass
 
 
 def acts_plainly(tensor: torch.Tensor) -> bool:
@@ -40,7 +41,7 @@ def parts(tensor: Any) -> list[torch.Tensor]:
     if type(tensor) is torch.Tensor or _dispatches(tensor):
         return [tensor]
     # Dynamo has traced its `__torch_function__`, which must not apply a second time.
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_overrides():
         plain = tensor.detach()
     if (tracing := torch._guards.TracingContext.try_get()) and tensor in tracing.tensor_to_context:
         tracing.tensor_to_context[plain] = tracing.tensor_to_context[tensor]  # its sizes are fixed

@@ -20,7 +20,7 @@ class CompiledGraph:
     def run(self, *inputs: Any) -> Any:
         if reason := reason_not_to_plan():
             self.manager.ledger.count_eager(reason, user_line())
-            return self.graph.module(*inputs)
+            return self.graph.plainly(*inputs)
         call = self.manager.begin(None, inputs)
         results = self.manager.run(self.graph, inputs, call)
         self.manager.settle(call)

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from .. import compat, host_memory
+from ..capture.sizes import Given
 from ..compat.dynamo import Judge, Obstacle
 from ..compat.variants import History
 from ..ir import Values
@@ -50,6 +51,7 @@ class Call:
     module: nn.Module | None = None
     arguments: Any = None
     rehearsal: bool = False  # made by `optimize`: nothing is counted, saved or left changed
+    minds_gradients: bool = False  # its budget has a limit, which earlier steps' count towards
     may_run: bool = True  # in a rehearsal, as far as graph breaks require
     faking: Faking | None = None  # for a rehearsal on fake tensors: enters their mode
 
@@ -75,12 +77,13 @@ class Call:
     undo: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
     weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # each with its old value
 
-    def next_site(self, runner: Runner) -> Site:
-        return Site(runner, self.turns[runner], runner.pattern)
+    def next_site(self, runner: Runner, inputs: Sequence[torch.Tensor]) -> Site:
+        accumulates = self.minds_gradients and runner.finds_gradients(inputs)
+        return Site(runner, self.turns[runner], runner.pattern, accumulates)
 
-    def reaches(self, runner: Runner, sizes: Values) -> Site:
-        self.sizes.append(sizes)
-        self.sites.append(self.next_site(runner))
+    def reaches(self, runner: Runner, given: Given) -> Site:
+        self.sites.append(self.next_site(runner, given.tensors))
+        self.sizes.append(given.values)
         self.turns[runner] += 1
         return self.sites[-1]
 

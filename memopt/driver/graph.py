@@ -74,8 +74,13 @@ class Graph:
             self.obstacle = f"a fault in memopt: {type(error).__name__}: {first_line(error)}"
             self.fault = traceback.format_exc()
 
+    def plainly(self, *inputs: Any) -> Any:
+        """Without a plan. Any subclass's `__torch_function__` is in the graph already."""
+        with compat.subclasses.without_overrides():
+            return self.module(*inputs)
+
     def eagerly(self, given: Given) -> Any:
-        return self.module(*self.sizes.joined(*given))
+        return self.plainly(*self.sizes.joined(*given))
 
     def rewritten(self, values: Values) -> Programs | None:
         """For these sizes alone. None if it has an obstacle.

@@ -12,7 +12,6 @@ from torch import nn
 
 from .. import compat
 from ..capture.sizes import Given
-from ..ir import Values
 from ..plan.budget import Budget
 from ..plan.machine import Machine
 from ..plan.step import Policy
@@ -41,6 +40,7 @@ class Manager:
         self._machines: dict[torch.device, Machine] = {}
         self._keys: dict[str, str] = {}
         self._keys_seen = -1
+        self._gathered: int | None = None
         self._called, self._numbers = False, itertools.count()
         self._forget_plans()
 
@@ -89,7 +89,9 @@ class Manager:
             self._keys = keys
         if self.tracer.forget_if_patched():
             self._forget_plans()
-        return Call(self.run, self.tracer.frames, self.glue, next(self._numbers), module, arguments)
+        call = Call(self.run, self.tracer.frames, self.glue, next(self._numbers), module, arguments)
+        call.minds_gradients = self.steps.budget.has_limit
+        return call
 
     def make(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run the call, and plan its step now that all its graphs are known."""
@@ -99,10 +101,16 @@ class Manager:
             made_nodes = self.gaps.measure(call, result, first_node)
             call.last_nodes.clear()
             if call.sites:
-                step = self.steps.planned(call.sites, call.saved_between, call.handed_on).plan
+                between = call.saved_between + self._gathered_bytes(call)
+                step = self.steps.planned(call.sites, between, call.handed_on).plan
                 self.glue.saw_step(call.mode, step.peak_bytes)
             self.gaps.note(call, made_nodes, self._visit(call).planned_bytes)
         return result
+
+    def _gathered_bytes(self, call: Call) -> int:
+        if self._gathered is None and call.module is not None:
+            self._gathered = compat.fsdp.gathered_bytes(call.module)
+        return self._gathered or 0
 
     def settle(self, call: Call) -> None:
         """Count a finished call, and warn of what went less well than asked."""
@@ -123,7 +131,7 @@ class Manager:
         step, _, plan, _ = self.steps.planned(call.sites)
         planned = plan.eager_peak_bytes - step.unplanned_bytes
         growths = (
-            site.runner.eager_growth(site.pattern, sizes)
+            site.runner.eager_growth(site.pattern, site.accumulates, sizes)
             for site, sizes in zip(call.sites, call.sizes)
             if unplanned and site.runner.program.symbolic  # its plan was made at other sizes
         )
@@ -138,15 +146,15 @@ class Manager:
         report = functools.partial(_count_if_alive, weakref.proxy(self.ledger), graph.where)
         return Runner(graph, programs, policy, self._machines[device], report)
 
-    def _runner(self, graph: Graph, values: Values, call: Call) -> Runner | str:
+    def _runner(self, graph: Graph, given: Given, call: Call) -> Runner | str:
         """Or why there is none."""
         if graph not in self.variants:
             self.variants.setdefault(graph, Variants(graph))
 
         def serves(runner: Runner) -> bool:
-            return self.steps.serves(call.next_site(runner), values)
+            return self.steps.serves(call.next_site(runner, given.tensors), given.values)
 
-        return self.variants[graph].runner(values, call, serves, self._new_runner)
+        return self.variants[graph].runner(given.values, call, serves, self._new_runner)
 
     def run(self, graph: Graph, inputs: Sequence[Any], call: Call) -> Any:
         """One graph of a call: planned, or else eagerly and counted."""
@@ -158,18 +166,18 @@ class Manager:
         if not call.faking:
             reason = None if graph.whole else fallbacks.reason_not_to_plan()
             reason = reason or graph.reason_in(given.tensors)
-        found = reason or graph.obstacle or self._runner(graph, given.values, call)
+        found = reason or graph.obstacle or self._runner(graph, given, call)
         if isinstance(found, str):
             if graph.fault:
                 self.ledger.warn_eager(str(graph.obstacle), graph.where, graph.fault)
             site, call.eager[found] = None, graph.where
         else:
-            site = call.reaches(found, given.values)
+            site = call.reaches(found, given)
         if call.rehearsal and graph.whole:
             raise EndOfRehearsal
         if site is None:
             with (call.faking or contextlib.nullcontext)():
-                results = graph.module(*inputs)
+                results = graph.plainly(*inputs)
             call.unplanned_bytes += bytes_in(results)
             return results
         run = self._run_planned if graph.whole else self._run_part

@@ -51,7 +51,7 @@ def _backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., A
         if not graph.whole:
             call.glue.saw_graph(code, call.mode, weight)
             if not call.faking and call.is_light(weight):
-                return module(*inputs)
+                return graph.plainly(*inputs)
         return call.run(graph, inputs, call)
 
     return run

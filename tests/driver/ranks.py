@@ -199,6 +199,23 @@ def fully_shard_before_or_after_optimize(device):
 
 
 @scenario
+def a_budget_counts_the_gathered_weights(device):
+    def wide():
+        return nn.Sequential(
+            nn.Linear(16, 512), nn.GELU(), *square(), *square(), nn.Linear(512, 16)
+        )
+
+    def square():
+        return nn.Linear(512, 512), nn.GELU()
+
+    eager, ours = (shard(each, device) for each in twins(Tower(wide, depth=4), device))
+    x = batch(eager, (1024, 16))
+    budget = int(0.62 * step_peak(eager, x))
+    assert step_peak(memopt.optimize(ours, budget=budget), x) <= budget
+    assert_planned(ours)
+
+
+@scenario
 def the_example(device):
     script, rows = example("ddp"), 1 << (16 if device.type == "cuda" else 10)
     options = {"budget": 0.5, "steps": 6, "rows": rows, "tolerance": 1e-3}

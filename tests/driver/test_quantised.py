@@ -181,3 +181,19 @@ def test_a_second_derivative_goes_through_4_bit_layers(device):
             (slope,) = torch.autograd.grad(each(x), each.norms[0].weight, create_graph=True)
             slope.square().sum().backward()
     assert_same(grads(model), grads(eager))
+
+
+class Doubled(torch.nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+            return result * 2 if function is torch.nn.functional.linear else result
+
+
+@pytest.mark.filterwarnings("ignore::memopt.MemoptWarning")
+def test_a_trained_subclass_overrides_an_operator_once(device):
+    layer, x = torch.nn.Linear(4, 4, device=device), torch.randn(3, 4, device=device)
+    layer.weight = Doubled(layer.weight.detach())
+    expected = layer(x)
+    torch.testing.assert_close(memopt.optimize(layer)(x), expected)

@@ -263,3 +263,23 @@ def test_cublas_workspace_where_eager_never_makes_one(batch):
     assert ours <= 0.5 * eager
     assert ours <= 1.03 * predicted
     assert eager_predicted <= 1.01 * eager
+
+
+@pytest.mark.parametrize("budget", [17 << 20, 0.7])
+def test_a_budget_holds_while_gradients_accumulate(device, budget):
+    layers = (m for _ in range(8) for m in (nn.Linear(512, 512), nn.GELU()))
+    eager, x = nn.Sequential(*layers).to(device), torch.randn(512, 512, device=device)
+    ours = memopt.optimize(copy.deepcopy(eager), budget=budget)
+
+    def accumulate(model):
+        model.zero_grad()
+        for _ in range(3):
+            model(x).mean().backward()
+        return [p.grad for p in model.parameters()]
+
+    torch.testing.assert_close(accumulate(ours), accumulate(eager), rtol=1e-3, atol=1e-6)
+    for model in (ours, eager):
+        model.zero_grad()
+    peaks = [peak_bytes(lambda m=m: accumulate(m), device) for m in (ours, eager)]
+    loss = x.nbytes  # it is computed outside the model
+    assert peaks[0] - loss <= (budget * peaks[1] if budget < 1 else budget)
