@@ -76,8 +76,11 @@ def _slice_first(linear: fx.Node) -> bool:
 
 
 def _keeps_columns(index: tuple[Any, ...], rank: int) -> bool:
-    slices = all(each is ... or isinstance(each, slice) for each in index)
-    return slices and (index[-1] in (slice(None), ...) or (len(index) < rank and ... not in index))
+    if not all(each is ... or isinstance(each, slice) for each in index):
+        return False
+    sliced = [each for each in index if each is not ...]
+    reaches_them = len(sliced) == rank or ... in index[:-1]
+    return bool(sliced) and (not reaches_them or sliced[-1] == slice(None))
 
 
 def _has_classes_between(node: fx.Node) -> bool:

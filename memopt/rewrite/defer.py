@@ -5,7 +5,7 @@ They stay an output as far as gradients go. Their place is taken by one number, 
 
 import dataclasses
 
-from ..ir import Deferral, Form, Op, Program, View, hint, needed_ops
+from ..ir import Deferral, Form, Op, Program, View, hint
 from ..ops.base.builder import Builder
 from ..ops.base.terms import term
 from .tile.rows import widened
@@ -30,14 +30,17 @@ def _makers(program: Program, view: View) -> list[Op]:
     if not alone or storage.nbytes < _WORTH_DEFERRING or view.nbytes != storage.size:
         return []
     ops = []
-    for op in filter(None, needed_ops(reversed(program.ops[: program.boundary]), [storage], False)):
-        if op.effect and storage not in op.writes:
+    for op in reversed(program.ops[: program.boundary]):
+        if storage not in op.writes:
             continue
+        if op.form is Form.LOOP:
+            op = op.with_nest(op.nest.needed_for([storage]), [storage])
         ops.append(op)
         if widened(op):
             kept = sum(each.nbytes for each in op.reads)
-            return ops[::-1] if _SAVING * kept <= hint(view.nbytes) else []
-        if op.form is not Form.LOOP or op.effect or len(op.reads) != 1:
+            pays = _SAVING * kept <= hint(view.nbytes)
+            return ops[::-1] if pays and program.mutated.isdisjoint(op.reads) else []
+        if op.form is not Form.LOOP or len(op.reads) != 1:
             break
         (storage,) = op.reads
     return []

@@ -182,3 +182,32 @@ def test_logits_of_changing_sizes(device):
         assert_alike(models, lambda m, inputs=inputs: differentiated(m, *m(*inputs)))
     models[0](*inputs)[0].backward()
     assert peak_bytes(lambda: models[0](*inputs)[0].backward(), device) < 0.6 * LOGITS_BYTES
+
+
+def test_what_follows_the_logits_is_no_part_of_them(device):
+    def function(body, head, x, y):
+        logits = head(x)
+        noise = F.dropout(head(body(x)).sin())
+        return entropy(logits + noise, y), logits
+
+    def scenario(model):
+        torch.manual_seed(0)
+        return model(*inputs)[1] + 0
+
+    inputs = batch(device)
+    assert_alike(twins(function, device, budget=None), scenario)
+
+
+ALL, SOME = slice(None), slice(1, 5)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [(ALL, SOME), (..., SOME, ALL), (SOME, ...), (..., SOME), (ALL, ALL, SOME, ...), (SOME,) * 3],
+    ids=str,
+)
+def test_any_slice_of_the_logits(device, index):
+    models = twins(lambda body, head, x, y: head(body(x)).tanh()[index].sum(), device, budget=None)
+    inputs = batch(device, 6, 36)
+    assert_alike(models, lambda model: model(*inputs).backward())
+    assert_planned(models[0])

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from .causal import padded_causal_attention
 from .recipe import may_be_written, recipe_for
 from .terms import Hides, Term, parts_of, varies
 
+_THEIR_FILE = os.path.join("transformers", "masking_utils.py")
 _CPU_VECTOR = 16  # floats
 _SIZES_REMEMBERED = 4096
 
@@ -40,7 +42,7 @@ def simplify_masks(graph: fx.GraphModule) -> None:
 
 def _only_when_traced(mask: fx.Node) -> bool:
     """Eager reads such a mask's inputs on the host, and passes none if it can."""
-    return "transformers" in str(mask.meta.get("stack_trace")).rpartition("File ")[2]
+    return _THEIR_FILE in str(mask.meta.get("stack_trace")).rpartition("File ")[2]
 
 
 def _apply(form: Form, node: fx.Node, mask: fx.Node) -> None:
