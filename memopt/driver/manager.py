@@ -123,7 +123,7 @@ class Manager:
         step, _, plan, _ = self.steps.planned(call.sites)
         planned = plan.eager_peak_bytes - step.unplanned_bytes
         growths = (
-            site.runner.eager_growth(site.pattern, sizes)
+            site.runner.eager_growth(site.pattern, site.accumulates, sizes)
             for site, sizes in zip(call.sites, call.sizes)
             if unplanned and site.runner.program.symbolic  # its plan was made at other sizes
         )
