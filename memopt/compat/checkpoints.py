@@ -48,12 +48,13 @@ class _Trace:
 
     def __init__(self) -> None:
         self.as_usual, self.numbers = False, itertools.count(1)
+        self.recording = torch.is_grad_enabled()  # when the frame starts
         self.pretended: set[fx.Node] = set()  # leaves that were not made to require gradients
         self.sealed: list[tuple[set[fx.Node], list[fx.Node]]] = []  # reentrant regions, and results
 
     def unaware(self, graph: fx.Graph) -> set[fx.Node]:
         """The tensors that would require gradients, and in this trace do not."""
-        found, recording = set[fx.Node](), True
+        found, recording = set[fx.Node](), self.recording
         for node in graph.nodes if self.pretended else ():
             if node.target is torch._C._set_grad_enabled:
                 recording = bool(node.args[0])
@@ -104,7 +105,7 @@ def checkpoints_as_calls() -> Iterator[None]:
     def method(tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "requires_grad_" and not (trace.as_usual or tensor.source or kwargs):
             node, wanted = tensor.as_proxy().node, all(each.as_python_constant() for each in args)
-            if wanted and torch.is_grad_enabled() and _is_real(node) and not _needs_gradient(node):
+            if wanted and _is_real(node) and not _needs_gradient(node):
                 trace.pretended.add(node)
                 return tensor
         return stock_method(tensor, tx, name, args, kwargs)

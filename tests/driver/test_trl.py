@@ -38,7 +38,6 @@ def trainer_for(kind, model, folder):
     settings, others = {"per_device_train_batch_size": 4}, {}
     if kind == "GRPO":
         settings |= {"num_generations": 4, "max_completion_length": 3}
-        settings["gradient_checkpointing"] = False
         others = {"reward_funcs": reward}
     if kind == "DPO":
         others = {"ref_model": memopt.restore(copy.deepcopy(model))}
