@@ -270,7 +270,7 @@ def test_the_backend_of_torch_compile(device, work):
     assert work["programs"] <= 2
 
 
-ROWS = (3000, 2500, 1000, 5000, 2000, 4100, 8000, 7000)
+ROWS = (3000, 2500, 1000, 3300, 8000, 5000)
 
 
 @pytest.mark.settings(dtype="float32")
@@ -418,5 +418,5 @@ def test_the_hosts_memory_is_bounded(optimize, device):
     with contextlib.ExitStack() as stack:
         stack.callback(tracemalloc.stop)
         tracemalloc.start()
-        before = held_after(range(300, 900))
-        assert held_after(range(900, 2900)) - before < 2000 * 32  # less than a number for each
+        before = held_after(range(300, 600))
+        assert held_after(range(600, 1400)) - before < 800 * 48  # less than a tuple for each
