@@ -24,14 +24,28 @@ _SMALL = 16 << 20  # an arena this small does no harm among ordinary blocks
 class _Shelf:
     def __init__(self, device: torch.device) -> None:
         self.stream = new_stream(device)
-        self.largest, self.usable = 0, True
+        self.largest, self.usable = (0, 0), True  # the arena, and all that is beside it
         self.frees = -1  # how often memory had been given back to the device, when last leased
 
-    def make_room(self, nbytes: int) -> None:
-        self.largest = nbytes
-        # Expandable segments do not fragment, and unmapping one waits for its own stream alone.
-        self.usable = not any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
-        torch.cuda.empty_cache()  # smaller arenas would stay reserved
+    def make_room(self, needs: tuple[int, int], device: torch.device) -> bool:
+        """Returns whether the cache has been emptied since the last lease, by anyone."""
+        emptied = _frees(device) != self.frees
+        if emptied and any(self.largest):
+            self.largest = needs
+        elif needs[0] > self.largest[0] or needs[1] > self.largest[1]:
+            # Expandable segments do not fragment, and unmapping one waits for its own stream alone.
+            self.usable = not any(each["is_expandable"] for each in torch.cuda.memory_snapshot())
+            torch.cuda.empty_cache()  # smaller blocks would stay reserved
+            self.largest, emptied = (
+                (max(needs[0], self.largest[0]), max(needs[1], self.largest[1])),
+                True,
+            )
+        self.frees = _frees(device) if emptied else self.frees
+        return emptied
+
+
+def _frees(device: torch.device) -> int:
+    return torch.cuda.memory_stats_as_nested_dict(device)["num_device_free"]
 
 
 _shelves: dict[tuple[int, int], _Shelf] = {}
@@ -55,32 +69,27 @@ def lease(nbytes: int, device: torch.device, beside: Sequence[int] = ()) -> torc
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     with _lock:
         shelf = _shelf(device)
-        if nbytes > shelf.largest:
-            shelf.make_room(nbytes)
-        if beside and shelf.usable:
-            _reserve(shelf, beside, nbytes, device)
+        if shelf.make_room((nbytes, sum(beside)), device) and beside and shelf.usable:
+            _reserve(beside, nbytes, device)
         with torch.cuda.stream(shelf.stream if shelf.usable else None):
             return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
-def _reserve(shelf: _Shelf, blocks: Sequence[int], arena_bytes: int, device: torch.device) -> None:
+def _reserve(blocks: Sequence[int], arena_bytes: int, device: torch.device) -> None:
     """After the cache was emptied, start it with these blocks."""
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    if stats["num_device_free"] != shelf.frees:
-        shelf.frees = stats["num_device_free"]
-        idle = sum(
-            block["size"]
-            for segment in torch.cuda.memory_snapshot()
-            if segment["device"] == device.index
-            and segment["stream"] == compat.cuda.raw_stream(device.index)
-            for block in segment["blocks"]
-            if block["state"] == "inactive"
-        )
-        nbytes = sum(blocks)
-        if 2 * idle < nbytes and torch.cuda.mem_get_info(device)[0] > nbytes + arena_bytes:
-            with contextlib.suppress(torch.OutOfMemoryError):
-                held = [torch.empty(size, dtype=torch.uint8, device=device) for size in blocks]
-                del held  # only now, or each would be cut from the last
+    idle = sum(
+        block["size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == device.index
+        and segment["stream"] == compat.cuda.raw_stream(device.index)
+        for block in segment["blocks"]
+        if block["state"] == "inactive"
+    )
+    nbytes = sum(blocks)
+    if 2 * idle < nbytes and torch.cuda.mem_get_info(device)[0] > nbytes + arena_bytes:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            held = [torch.empty(size, dtype=torch.uint8, device=device) for size in blocks]
+            del held  # only now, or each would be cut from the last
 
 
 @contextlib.contextmanager
@@ -93,7 +102,7 @@ def private_stream(device: torch.device) -> Iterator[None]:
 def release() -> None:
     """Give idle arenas back to the device."""
     with _lock:
-        if any(shelf.largest for shelf in _shelves.values()):
+        if any(any(shelf.largest) for shelf in _shelves.values()):
             torch.cuda.empty_cache()
         for shelf in _shelves.values():
-            shelf.largest = 0
+            shelf.largest = (0, 0)

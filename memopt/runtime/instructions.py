@@ -34,15 +34,21 @@ class Stacked:
 Offset = int | Stacked
 
 
-def conform(tensor: torch.Tensor | None, view: View) -> torch.Tensor | None:
-    """The tensor in the layout that was planned, which a library is free not to choose."""
+def conform(
+    tensor: torch.Tensor | None, view: View, for_kernels: bool = False
+) -> torch.Tensor | None:
+    """The tensor in the layout that was planned, which a library is free not to choose.
+
+    Tracing also mistakes some dtypes. Other library calls want the real one, but not our kernels.
+    """
     if tensor is None or tensor.shape != view.shape:
         if view.numel > 2:  # placeholders in attention's results vary harmlessly
             raise RuntimeError(f"memopt expected {view.storage} to have shape {view.shape}")
         return tensor
-    if layouts.same_layout(view.shape, tensor.stride(), view.strides):
+    dtype = view.dtype if for_kernels else tensor.dtype
+    if dtype is tensor.dtype and layouts.same_layout(view.shape, tensor.stride(), view.strides):
         return tensor
-    fresh = torch.empty_strided(view.shape, view.strides, dtype=tensor.dtype, device=tensor.device)
+    fresh = torch.empty_strided(view.shape, view.strides, dtype=dtype, device=tensor.device)
     return fresh.copy_(tensor)
 
 
@@ -80,6 +86,8 @@ class InstructionWriter:
         self.last_use = {t: t.start for t in schedule.lifetimes}
         for now, instruction in enumerate(schedule.instructions):
             self.last_use |= dict.fromkeys(instruction.reads.values(), now)
+        kernels = (each for each in schedule.instructions if each.in_triton)
+        self.read_by_kernels = {life for each in kernels for life in each.reads.values()}
         self.tangent_of = {v.storage: i for i, v in schedule.program.tangents.items()}
 
     def number(self, value: Any) -> str:
@@ -177,7 +185,11 @@ class InstructionWriter:
             life = view and self.current.writes[view.storage]
             if view and life and self.last_use[life] > life.start:
                 differs = f"{name} is None or {name}.stride() != {self.number(view.strides)}"
-                self.lines.append(f"if {differs}: {name} = conform({name}, {self.constant(view)})")
+                arguments = f"{name}, {self.constant(view)}"
+                if life in self.read_by_kernels:
+                    differs += f" or {name}.dtype is not {self.constant(view.dtype)}"
+                    arguments += ", True"
+                self.lines.append(f"if {differs}: {name} = conform({arguments})")
 
     def kernel(self) -> None:
         kernel, views = self.current.op.kind.run(self.current.op)

@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
 def device(request, device, monkeypatch):
     """With reproducible convolutions."""
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return torch.device(request.config.getoption("--device", None) or device)
 
@@ -71,7 +72,7 @@ def optimize(request, settings):
     yield aggressive
     marks = {mark.name for mark in request.node.iter_markers()}
     statuses = [memopt.status(model) for model in models]
-    if "may_run_eagerly" not in marks:
+    if models and "may_run_eagerly" not in marks:  # a skipped test has none
         assert any(status.planned_calls for status in statuses), "no call was planned"
     if not marks & {"may_run_eagerly", "may_fall_back"}:
         assert not [status.eager_calls for status in statuses if status.eager_calls]

@@ -289,6 +289,7 @@ def test_a_budget_holds_at_every_size(optimize, device, budget):
 def test_reserved_memory_follows_the_largest_step(optimize, device, order):
     layers = (m for _ in range(6) for m in (nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)))
     model = optimize(nn.Sequential(*layers).to(device), budget=None)
+    model(batch(model, (61_000, 512))).sum().backward()  # as in an earlier epoch
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
@@ -418,5 +419,5 @@ def test_the_hosts_memory_is_bounded(optimize, device):
     with contextlib.ExitStack() as stack:
         stack.callback(tracemalloc.stop)
         tracemalloc.start()
-        before = held_after(range(300, 600))
-        assert held_after(range(600, 1400)) - before < 800 * 48  # less than a tuple for each
+        before = held_after(range(300, 1300))  # the caches fill
+        assert held_after(range(1300, 2100)) - before < 800 * 48  # less than a tuple for each

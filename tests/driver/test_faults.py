@@ -167,7 +167,7 @@ def test_memory_is_flat_over_2000_steps(device):
         reserved = torch.cuda.memory_reserved() if device.type == "cuda" else 0
         return held_bytes(device), reserved, sys.getallocatedblocks()
 
-    held, reserved, blocks = run(120)
+    held, reserved, blocks = run(122)  # it ends on the same size as the next run
     held_later, reserved_later, blocks_later = run(2000)
     assert held_later <= held and reserved_later <= reserved
     assert blocks_later - blocks < 500  # less than one Python object in four steps

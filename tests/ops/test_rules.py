@@ -424,3 +424,28 @@ def test_strided_pointwise_convolution_of_few_channels(device, monkeypatch, chan
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     x = torch.randn(4, channels, 112, 112, device=device)
     assert_matches_eager(nn.Conv2d(channels, 48, 1, 2).to(device), x)
+
+
+def test_a_result_whose_dtype_is_mistraced_is_converted_for_our_kernels(device):
+    @torch.library.custom_op("memopt_tests::mistraced", mutates_args=())
+    def mistraced(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    mistraced.register_fake(lambda x: torch.empty_like(x, dtype=torch.float32))
+    ours = memopt.optimize(Lambda(lambda x: mistraced(x).float().sin()), kernels="triton")
+    x = torch.randn(40, device=device, dtype=torch.bfloat16)
+    torch.testing.assert_close(ours(x), x.float().sin())
+    assert_planned(ours)
+
+
+def test_batch_norm_that_returns_its_statistics_updates_those_in_bfloat16(device):
+    def function(norm, x):
+        parts = norm.weight, norm.bias, norm.running_mean, norm.running_var
+        return torch.native_batch_norm(x, *parts, True, 0.5, 1e-5)[:2]
+
+    eager = Lambda(function, nn.BatchNorm1d(5)).to(device, torch.bfloat16)
+    ours, x = memopt.optimize(copy.deepcopy(eager), kernels="triton"), torch.randn(9, 5) + 3
+    for model in (ours, eager):
+        model(x.to(device, torch.bfloat16))
+    torch.testing.assert_close(ours.state_dict(), eager.state_dict())
+    assert_planned(ours)

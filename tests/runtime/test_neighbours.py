@@ -52,6 +52,8 @@ def graphed():
     model, x = nn.Sequential(*layers), torch.randn(64, 128, device="cuda")
     with cuda_graphs_for_small_models():
         ours = trained(model, x, steps=4)
+    for _ in range(6):  # under other allocators, an address comes back only in a steady loop
+        step(ours, x)
     assert captures(ours) and all(captures(ours))
     return ours, x, step(model, x)
 

@@ -69,9 +69,14 @@ def parts_of(mask: fx.Node) -> Iterator[tuple[fx.Node, Term | None]]:
 
 def _comparison(node: fx.Node) -> Term | None:
     sides: Any = node.args
-    if node.target not in _MIRRORED or not all(map(torch.is_tensor, map(_value, sides))):
+    name = getattr(node.target, "__name__", node.target)  # an operator, a function or a method
+    compare: Any = getattr(operator, str(name).strip("_"), None)
+    if (
+        compare not in _MIRRORED
+        or len(sides) != 2
+        or not all(map(torch.is_tensor, map(_value, sides)))
+    ):
         return None
-    compare: Any = node.target
     if varies(sides[0]) == (True, False):
         sides, compare = sides[::-1], _MIRRORED[compare]
     apart = [varies(each) for each in sides] == [(False, True), (True, False)]

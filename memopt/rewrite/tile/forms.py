@@ -50,7 +50,7 @@ def _row_slices(program: Program) -> Iterator[dict[Op, int]]:
     """How many for each product: first for a head that dwarfs the rest, then ever smaller ones."""
     products = {op: out.storage.nbytes for op in program.ops if (out := rows.widened(op))}
     largest = _largest(program)
-    heads = [op for op, nbytes in products.items() if 2 * nbytes >= largest]
+    heads = [op for op, nbytes in products.items() if 2 * nbytes >= largest >= _SMALLEST_SLICE]
     yield dict.fromkeys(heads, _FIRST_PARTS) if len(heads) == 1 else {}
     for parts in _LATER_PARTS if len(heads) == 1 else (_FIRST_PARTS,):
         if (size := largest // parts) >= _SMALLEST_SLICE:
