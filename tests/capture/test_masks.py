@@ -162,3 +162,16 @@ def test_dropout_keeps_the_kernel_that_eager_has(device):
     ours = memopt.optimize(Lambda(attend))
     results = [observe(model, [x]) for model in (ours, Lambda(attend))]
     torch.testing.assert_close(*results, rtol=0.05, atol=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["all ones", "left"])
+def test_changing_lengths_need_no_kernel_that_cudnn_would_build(device, name):
+    eager = tiny("llama", head_dim=64).to(device, torch.bfloat16)
+    ours = memopt.optimize(copy.deepcopy(eager))
+    for length in (75, 60):
+        ids, keywords = torch.randint(32, (2, length), device=device), batches(length, device)
+        results = [trained(model, ids, keywords[name])[0] for model in (ours, eager)]
+        torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
+    names = [each for each in step_names(ours) if "attention" in each]
+    assert names and not any("cudnn" in each for each in names)

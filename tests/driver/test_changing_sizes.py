@@ -5,6 +5,7 @@ import copy
 import gc
 import logging
 import random
+import sys
 import tracemalloc
 import warnings
 from collections import Counter
@@ -413,11 +414,12 @@ def test_the_hosts_memory_is_bounded(optimize, device):
         for rows in sizes:
             step(model, (rows, 2))
         gc.collect()
+        sys._clear_type_cache()  # it holds thousands of names that C code has looked up
         return tracemalloc.get_traced_memory()[0]
 
     held_after([3000, 2999])
     with contextlib.ExitStack() as stack:
         stack.callback(tracemalloc.stop)
         tracemalloc.start()
-        before = held_after(range(300, 1300))  # the caches fill
-        assert held_after(range(1300, 2100)) - before < 800 * 48  # less than a tuple for each
+        before = held_after(range(300, 600))  # the caches fill
+        assert held_after(range(600, 1400)) - before < 800 * 48  # less than a tuple for each

@@ -164,6 +164,7 @@ def test_memory_is_flat_over_2000_steps(device):
                     model.eval()(batch(model, (rows[0], 6)))
         model.zero_grad()
         gc.collect()
+        sys._clear_type_cache()  # it holds thousands of names that C code has looked up
         reserved = torch.cuda.memory_reserved() if device.type == "cuda" else 0
         return held_bytes(device), reserved, sys.getallocatedblocks()
 

@@ -4,7 +4,7 @@ While it is being traced, Hugging Face's code builds a mask where it would other
 That is twice as slow, takes more memory, and draws dropout from another kernel than eager does.
 
 `terms` takes a mask apart, `recipe` works a term out for one call, `simplify` changes the graph,
-and `causal` has the attention that takes padding beside `is_causal`.
+and `kernels` has the calls that it puts in.
 """
 
 from .simplify import simplify_masks

@@ -11,7 +11,7 @@ from torch import fx
 
 from ... import compat
 from ...ir import Values
-from .causal import padded_causal_attention
+from .kernels import padded_causal_attention, unmasked_attention
 from .recipe import may_be_written, recipe_for
 from .terms import Hides, Term, parts_of, varies
 
@@ -36,7 +36,12 @@ def simplify_masks(graph: fx.GraphModule) -> None:
             continue
         if all(varies(mask)) and (form := form_of(mask)) is not None:
             _apply(form, node, mask)
-    if form_of.cache_info().misses:
+    nodes = graph.graph.find_nodes(op="call_function", target=attention)
+    for node in nodes:
+        plain = node.kwargs.get("attn_mask") is None and node.kwargs.get("dropout_p", 0) == 0
+        if plain and len(node.args) == 3:
+            node.target = unmasked_attention
+    if nodes or form_of.cache_info().misses:
         graph.recompile()
 
 

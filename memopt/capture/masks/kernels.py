@@ -1,14 +1,17 @@
-"""Causal attention over padded rows, with a bias of one number a key.
+"""Attention's kernels, where memopt chooses them: for changing sizes, and for padded rows.
 
 `scaled_dot_product_attention` refuses a mask beside `is_causal`, but the fused kernels behind it
-take both. One is used only if, in a small trial, it gives what the square mask gives.
+take both, with a bias of one number a key. One is used only if, in a small trial, it gives what
+the square mask gives.
 """
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import compat
 
@@ -52,10 +55,29 @@ def padded_causal_attention(*tensors: torch.Tensor, scale: Any = None) -> torch.
         operands = [each.to(torch.get_autocast_dtype(device.type)) for each in operands]
     heads = tuple(tuple(map(compat.symbolic.example, each.shape[1::2])) for each in operands)
     with compat.fake.outside_tracing(), compat.autograd.without_autocast():
-        kernel = _kernel_for(device, operands[0].dtype, heads, compat.attention.enabled_kernels())
+        enabled, changing = compat.attention.enabled_kernels(), _changes(operands[0])
+        kernel = _kernel_for(device, operands[0].dtype, heads, enabled, changing)
     if kernel is None or any(each.stride(-1) != 1 for each in operands):
         return _attention(*operands, mask, scale=scale)
     return kernel(*operands, _as_bias(keys, operands[0]), scale=scale)
+
+
+def unmasked_attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Without dropout, whose random numbers would depend on the kernel."""
+    with _for_changing_sizes() if _changes(query) else contextlib.nullcontext():
+        return _attention(query, *args, **kwargs)
+
+
+def _changes(query: torch.Tensor) -> bool:
+    return query.is_cuda and any(isinstance(size, torch.SymInt) for size in query.shape)
+
+
+def _for_changing_sizes() -> contextlib.AbstractContextManager[Any]:
+    """cuDNN builds its kernel anew for each shape, which takes longer than a step."""
+    enabled = compat.attention.enabled_kernels()
+    if SDPBackend.EFFICIENT_ATTENTION not in enabled:
+        return contextlib.nullcontext()
+    return sdpa_kernel([each for each in enabled if each != SDPBackend.CUDNN_ATTENTION])
 
 
 def _as_bias(keys: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
@@ -64,8 +86,10 @@ def _as_bias(keys: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _kernel_for(device: torch.device, dtype: torch.dtype, heads: Any, enabled: Any) -> Any:
-    """The kernel that eager would take for the square mask, if it passes the trial."""
+def _kernel_for(
+    device: torch.device, dtype: torch.dtype, heads: Any, enabled: Any, changing: bool
+) -> Any:
+    """The kernel that suits the square mask, if it passes the trial against eager's own."""
     with torch.inference_mode(False), torch.enable_grad():
         draw, steps = torch.Generator().manual_seed(0), torch.arange(_TRIAL_LENGTH, device=device)
         shapes = [(2, count, _TRIAL_LENGTH, width) for count, width in (*heads, heads[2])]
@@ -78,7 +102,8 @@ def _kernel_for(device: torch.device, dtype: torch.dtype, heads: Any, enabled: A
             gradients = torch.autograd.grad(result, operands, slope.to(result))
             return torch.cat([each.flatten() for each in (result.detach(), *gradients)]).float()
 
-        kernel = _KERNELS.get((device.type, compat.attention.kernel_for(*operands, mask)))
+        with _for_changing_sizes() if changing else contextlib.nullcontext():
+            kernel = _KERNELS.get((device.type, compat.attention.kernel_for(*operands, mask)))
         if kernel is None:
             return None
         expected = outcome(_attention(*operands, mask))
