@@ -59,7 +59,7 @@ def _transposes_returned() -> Iterator[None]:
 
 @contextlib.contextmanager
 def our_settings(history: History, leave_open: bool) -> Iterator[None]:
-    from torch._dynamo import config, convert_frame
+    from torch._dynamo import config, convert_frame, guards
 
     with (
         convert_frame.compile_lock,
@@ -76,6 +76,8 @@ def our_settings(history: History, leave_open: bool) -> Iterator[None]:
         ),
         _tensor_hooks_break_graphs(),
         _transposes_returned(),
+        # It would flush the processor's caches after each trace, only to log what its guards cost.
+        replaced(guards, "profile_guard_manager", lambda *_: 0.0),
         int8_layers_traced(),
         checkpoints_as_calls(),
         quiet("torch._dynamo.variables.tensor"),  # at `.item()` it advises a setting of no use here
