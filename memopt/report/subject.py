@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..compat.fake import FakeTensorMode
+from ..compat.subclasses import is_packed_weight, is_wrapper
 from ..compat.tensors import map_tensors, tensor_leaves
 from ..errors import BadInput
 
@@ -72,6 +73,12 @@ def _like(tensor: torch.Tensor, convert: Convert) -> torch.Tensor:
     return convert(tensor).requires_grad_(tensor.requires_grad)
 
 
+def _keeps_data_aside(weight: torch.Tensor) -> bool:
+    """Such as its scales, which a plain copy would lose."""
+    in_8_bits = type(weight) is not nn.Parameter and weight.dtype is torch.int8
+    return in_8_bits or (is_packed_weight(weight) and is_wrapper(weight))
+
+
 def converted(value: Any, convert: Convert) -> Any:
     """A copy with converted tensors. One that is given twice, as tokens and labels, stays one."""
     return map_tensors(functools.cache(lambda tensor: _like(tensor, convert)), value)
@@ -84,6 +91,12 @@ def twin_of(model: nn.Module, convert: Convert) -> nn.Module:
     tensors = [*model.parameters(), *model.buffers(), *held]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise BadInput("The model has lazy parameters, whose sizes are unknown. Call it once first")
+    for name, weight in model.named_parameters():
+        if _keeps_data_aside(weight):
+            raise BadInput(
+                f"{name} is quantised as {type(weight).__name__}, which a profile cannot copy. "
+                "Optimize the model, run a step, and read memopt.status(model).plans"
+            )
     memo: dict[int, Any] = {id(tensor): _like(tensor, convert) for tensor in tensors}
     plain = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
     memo |= {id(module): object.__new__(type(module)) for module in plain}

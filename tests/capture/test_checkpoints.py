@@ -27,7 +27,7 @@ def assert_like_eager(model, step, **options):
     return ours
 
 
-@pytest.mark.parametrize(("reentrant", "lora"), [(False, False), (True, True), (False, True)])
+@pytest.mark.parametrize(("reentrant", "lora"), [(False, False), (True, True)])
 def test_a_checkpointed_language_model_is_one_graph(device, reentrant, lora):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 3}

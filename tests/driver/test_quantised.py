@@ -197,3 +197,11 @@ def test_a_trained_subclass_overrides_an_operator_once(device):
     layer.weight = Doubled(layer.weight.detach())
     expected = layer(x)
     torch.testing.assert_close(memopt.optimize(layer)(x), expected)
+
+
+def test_profile_refuses_weights_that_it_would_copy_wrongly():
+    quantization = pytest.importorskip("torchao.quantization")
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.LayerNorm(32))
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    with pytest.raises(ValueError, match=r"0\.weight is quantised"):
+        memopt.profile(model, (4, 32))
