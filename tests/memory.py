@@ -1,6 +1,8 @@
 """Peak tensor memory of a call, as the allocator sees it."""
 
+import contextlib
 import gc
+import weakref
 
 import torch
 from torch._C._profiler import _EventType
@@ -51,3 +53,19 @@ def step_bytes(model, *inputs):
     peak = peak_bytes(step, inputs[0].device)
     model.zero_grad()
     return peak
+
+
+def weights_freed_at_once(tensors):
+    """A context by whose end their memory must be gone, without the cycle collector's help."""
+    return _gone([weakref.ref(each.untyped_storage()) for each in tensors])
+
+
+@contextlib.contextmanager
+def _gone(storages):
+    gc.collect()  # tracing leaves cycles behind
+    gc.disable()
+    try:
+        yield
+        assert not any(storage() is not None for storage in storages)
+    finally:
+        gc.enable()

@@ -104,7 +104,7 @@ class Call:
     def mode(self) -> Hashable:
         return torch.is_grad_enabled(), self.module is not None and self.module.training
 
-    @property
+    @functools.cached_property
     def tensors(self) -> list[torch.Tensor]:
         return [x for x in compat.tensors.leaves(self.arguments) if isinstance(x, torch.Tensor)]
 

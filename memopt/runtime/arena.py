@@ -36,10 +36,8 @@ class _Shelf:
             # Expandable segments do not fragment, and unmapping one waits for its own stream alone.
             self.usable = not any(each["is_expandable"] for each in torch.cuda.memory_snapshot())
             torch.cuda.empty_cache()  # smaller blocks would stay reserved
-            self.largest, emptied = (
-                (max(needs[0], self.largest[0]), max(needs[1], self.largest[1])),
-                True,
-            )
+            self.largest = max(needs[0], self.largest[0]), max(needs[1], self.largest[1])
+            emptied = True
         self.frees = _frees(device) if emptied else self.frees
         return emptied
 

@@ -2,17 +2,15 @@
 
 import copy
 import functools
-import gc
 import io
 import types
 import warnings
-import weakref
 
 import pytest
 import torch
 from compare import assert_planned
 from driver.twins import MLP, ROWS, TALL, Block, assert_same, batch, grads, loss_of, step
-from memory import peak_bytes
+from memory import peak_bytes, weights_freed_at_once
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -118,14 +116,8 @@ def test_parts_are_plain_when_saved_alone_or_restored():
 def test_a_model_whose_part_was_planned_is_freed_at_once(device):
     model = memopt.optimize(Codec().to(device))
     decode(model)
-    storages = [weakref.ref(t.untyped_storage()) for t in model.state_dict().values()]
-    gc.collect()
-    gc.disable()
-    try:
+    with weights_freed_at_once(model.state_dict().values()):
         del model
-        assert not any(storage() is not None for storage in storages)
-    finally:
-        gc.enable()
 
 
 def test_the_users_compile_of_a_part_is_left_to_it(device):

@@ -19,6 +19,7 @@ from driver.twins import (
     rng_state,
     step,
 )
+from memory import weights_freed_at_once
 from torch import nn
 
 import memopt
@@ -136,14 +137,8 @@ def test_a_deleted_model_is_freed_at_once(device, broken):
     model = memopt.optimize(Model().to(device), IMAGES)
     step(model, IMAGES)
     assert_planned(model)
-    storages = [weakref.ref(t.untyped_storage()) for t in model.state_dict().values()]
-    gc.collect()  # tracing leaves cycles behind
-    gc.disable()
-    try:
+    with weights_freed_at_once(model.state_dict().values()):
         del model
-        assert not any(storage() is not None for storage in storages)
-    finally:
-        gc.enable()
 
 
 def test_forward_outlives_the_last_reference_to_its_model(device):

@@ -64,7 +64,7 @@ def padded_causal_attention(*tensors: torch.Tensor, scale: Any = None) -> torch.
 
 def unmasked_attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Without dropout, whose random numbers would depend on the kernel."""
-    with _for_changing_sizes() if _changes(query) else contextlib.nullcontext():
+    with _suitable_kernels(_changes(query)):
         return _attention(query, *args, **kwargs)
 
 
@@ -72,10 +72,10 @@ def _changes(query: torch.Tensor) -> bool:
     return query.is_cuda and any(isinstance(size, torch.SymInt) for size in query.shape)
 
 
-def _for_changing_sizes() -> contextlib.AbstractContextManager[Any]:
+def _suitable_kernels(changing: bool) -> contextlib.AbstractContextManager[Any]:
     """cuDNN builds its kernel anew for each shape, which takes longer than a step."""
     enabled = compat.attention.enabled_kernels()
-    if SDPBackend.EFFICIENT_ATTENTION not in enabled:
+    if not changing or SDPBackend.EFFICIENT_ATTENTION not in enabled:
         return contextlib.nullcontext()
     return sdpa_kernel([each for each in enabled if each != SDPBackend.CUDNN_ATTENTION])
 
@@ -102,7 +102,7 @@ def _kernel_for(
             gradients = torch.autograd.grad(result, operands, slope.to(result))
             return torch.cat([each.flatten() for each in (result.detach(), *gradients)]).float()
 
-        with _for_changing_sizes() if changing else contextlib.nullcontext():
+        with _suitable_kernels(changing):
             kernel = _KERNELS.get((device.type, compat.attention.kernel_for(*operands, mask)))
         if kernel is None:
             return None

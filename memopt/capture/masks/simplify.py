@@ -28,20 +28,20 @@ class Form(NamedTuple):
 def simplify_masks(graph: fx.GraphModule) -> None:
     form_of = functools.cache(functools.partial(_form, graph.graph))
     attention = torch.nn.functional.scaled_dot_product_attention
-    for node in graph.graph.find_nodes(op="call_function", target=attention):
-        if len(node.args) == 4:
-            node.args, node.kwargs = node.args[:3], {**node.kwargs, "attn_mask": node.args[3]}
-        mask = node.kwargs.get("attn_mask")
-        if not isinstance(mask, fx.Node) or len(node.args) != 3 or node.kwargs.get("is_causal"):
-            continue
-        if all(varies(mask)) and (form := form_of(mask)) is not None:
-            _apply(form, node, mask)
     nodes = graph.graph.find_nodes(op="call_function", target=attention)
     for node in nodes:
+        if len(node.args) == 4:
+            node.args, node.kwargs = node.args[:3], {**node.kwargs, "attn_mask": node.args[3]}
+        if len(node.args) != 3:
+            continue
+        mask: Any = node.kwargs.get("attn_mask")
+        square = isinstance(mask, fx.Node) and all(varies(mask))
+        if square and not node.kwargs.get("is_causal") and (form := form_of(mask)) is not None:
+            _apply(form, node, mask)
         plain = node.kwargs.get("attn_mask") is None and node.kwargs.get("dropout_p", 0) == 0
-        if plain and len(node.args) == 3:
+        if plain and node.target is attention:
             node.target = unmasked_attention
-    if nodes or form_of.cache_info().misses:
+    if nodes:
         graph.recompile()
 
 
