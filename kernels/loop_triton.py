@@ -230,9 +230,10 @@ class _Writer:
         inner = ["    " + line for line in body]
         if interpreting():  # its `range` fails on run-time bounds with Triton 3.6 and NumPy 2.4
             return ["top = first", "while top < last:", *inner, f"    top = top + {rows}"]
-        head = (
-            f"for trip in tl.range(0, tl.cdiv(last - first, {rows}), num_stages={tiling.STAGES}):"
-        )
+        loads = (value.detail for value in self.loop.values if value.op == "load")
+        dtypes = (self.loop.operands[each].dtype for each in loads if all(self.extent(each)))
+        stages = tiling.choose_stages(self.tile, sum(each.itemsize for each in dtypes if each))
+        head = f"for trip in tl.range(0, tl.cdiv(last - first, {rows}), num_stages={stages}):"
         return [head, f"    top = first + trip * {rows}", *inner]
 
     def pivots(self, enter_tile: list[str], lines: dict[int, str]) -> list[str]:

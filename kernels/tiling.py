@@ -16,6 +16,7 @@ REDUCTION_PROGRAMS = 528  # four for each multiprocessor; twice that is 6 µs sl
 MAX_SPLITS = 512
 STAGES = 3  # tiles in flight in a reduction; with 1 it is 8 to 38% slower
 WARPS = 4
+SHARED_BYTES = 96 << 10  # for the tiles that wait; consumer cards give a program 99 KiB
 
 
 class Tile(NamedTuple):
@@ -67,6 +68,10 @@ def choose_tile(flat: bool, cols: int, across: bool, down: bool, transposed: int
         return Tile(size // width * (2 if transposed == 2 and not down else 1), width, WARPS)
     width = tile_width(cols, MAX_TILE_COLS if hint(cols) < 8192 or down else 1024)
     return Tile(size // width, width, WARPS)
+
+
+def choose_stages(tile: Tile, bytes_an_element: int) -> int:
+    return min(STAGES, 1 + SHARED_BYTES // max(1, tile.rows * tile.cols * bytes_an_element))
 
 
 def choose_splits(batch: int, rows: int, cols: int, across: bool) -> int:

@@ -25,6 +25,12 @@ class Cast(NamedTuple):
     source: View
 
 
+class _Converted(NamedTuple):
+    """Of a view, a dtype and a stage: its values in that dtype."""
+
+    view: View
+
+
 @rule(aten.clone.default)
 def clone(b: Builder, node: fx.Node, x: View, memory_format: Any = None) -> View | None:
     # Nothing is ever overwritten while it is needed, and whoever needs a layout asks for it.
@@ -42,8 +48,17 @@ def to_copy(b: Builder, node: fx.Node, x: View, **options: Any) -> View | None:
         return None
     if options.get("pin_memory"):
         return None
+    # Autocast converts a tensor anew for each of its users, and adapters convert there and back.
+    key, private = (x, result.dtype, b.stage), node not in b.returned
+    if private and (made := b.fact(_Converted, key)):
+        return made.view
+    narrow = before_widening(b, x)
+    if private and narrow.dtype == result.dtype != x.dtype and not b.is_callers(narrow):
+        return narrow
     out = b.map(raw(x), result.dtype)
     b.note(out.storage, Cast(out, x))
+    if private:
+        b.note(key, _Converted(out))
     return out
 
 

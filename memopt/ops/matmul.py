@@ -12,7 +12,7 @@ from .. import compat
 from ..ir import Form, Measured, Op, OpKind, Place, Places, View, hint, views
 from ..ir import strides as layouts
 from .base import library
-from .base.builder import Builder
+from .base.builder import Builder, Stage
 from .base.kinds import leading
 from .base.library import describe
 from .base.registry import rule
@@ -74,12 +74,48 @@ class _Aligned(NamedTuple):
     view: View
 
 
-class _Product(NamedTuple):
-    """Of a storage that holds `left @ right`."""
+class Product(NamedTuple):
+    """Of a storage that holds `scale * left @ right`."""
 
     left: View
     right: View
     out: View
+    stage: Stage
+    position: int  # among the ops
+    scale: float = 1.0
+
+
+class Scaled(NamedTuple):
+    """Of a storage that is another, with the same strides, times a number."""
+
+    source: View
+    scale: float
+
+
+def _scaled_product(left: torch.Tensor, right: torch.Tensor, *, alpha: float, out: Any) -> None:
+    out.addmm_(left, right, beta=0, alpha=alpha)
+
+
+_SCALED = dataclasses.replace(MM, run=_scaled_product)
+
+
+def multiply(b: Builder, left: View, right: View, out: View, scale: float = 1.0) -> View:
+    if scale == 1:
+        b.call(MM, (left, right), out, name="mm")
+    else:
+        b.call(_SCALED, (left, right), out, name="mm", kwargs={"alpha": scale})
+    b.note(out.storage, Product(left, right, out, b.stage, len(b.ops), scale))
+    return out
+
+
+def has_one_reader(b: Builder, node: Any) -> bool:
+    """Whether that is so of this node, and of all that it is a view of."""
+    while len(node.users) == 1:
+        source = b.values[node.all_input_nodes[0]] if node.all_input_nodes else None
+        if not isinstance(source, View) or source.storage is not b.values[node].storage:
+            return True
+        node = node.all_input_nodes[0]
+    return False
 
 
 def _round_up(size: int) -> int:
@@ -124,8 +160,8 @@ def product_in_parts(*operands: torch.Tensor, out: torch.Tensor) -> None:
         total.addmm_(a[:, k:].float(), b[k:].float())
         out.copy_(total.add_(bias[0]) if bias else total)
     else:
-        multiply: Any = torch.addmm if bias else torch.mm
-        multiply(*bias, a, b, out=out)
+        product: Any = torch.addmm if bias else torch.mm
+        product(*bias, a, b, out=out)
 
 
 def _float32_total(op: Op) -> int:
@@ -157,8 +193,14 @@ def matmul(b: Builder, node: fx.Node, *operands: View, **scales: Any) -> View | 
 @rule(aten.mm.default)
 def plain_product(b: Builder, node: fx.Node, left: View, right: View) -> View:
     out = library.call(b, node)
-    b.note(out.storage, _Product(*b.ops[-1].operands))
-    return out
+    operands, scale = b.ops.pop().operands[:2], 1.0
+    for at, operand in enumerate(operands):
+        if scaled := b.fact(Scaled, operand.storage):
+            operands[at] = views.restride(
+                scaled.source, operand.shape, operand.strides, operand.offset
+            )
+            scale *= scaled.scale
+    return multiply(b, operands[0], operands[1], out, scale)
 
 
 @rule(aten.bmm.default)
@@ -170,8 +212,7 @@ def shared_weights(b: Builder, node: fx.Node, left: View, right: View) -> View |
         return None
     shape = (*left.shape[:2], right.shape[2])
     out = b.new((rows.shape[0], shape[2]), left.dtype)
-    b.call(MM, (rows, views.permute(right, 1, 2)), out, name="mm")
-    b.note(out.storage, _Product(*b.ops[-1].operands))
+    multiply(b, rows, views.permute(right, 1, 2), out)
     return views.restride(out, shape, layouts.dense(shape, order))
 
 
@@ -184,17 +225,14 @@ def add_bias(b: Builder, node: fx.Node, x: Any, bias: Any, alpha: Any = 1) -> Vi
         or not b.can_fuse(x, bias)
     ):
         return None
-    if (product := b.fact(_Product, x.storage)) is None:
+    if (product := b.fact(Product, x.storage)) is None or product.scale != 1:
         return None
-    left, right, out = product
+    left, right, out = product[:3]
     if not (out.shape[1:] == x.shape[-1:] == bias.shape and x.dtype == bias.dtype):
         return None
     if x.numel != out.numel or x.strides[-1] != 1 or not layouts.is_dense(x.shape, x.strides):
         return None
-    source = node.all_input_nodes[0]
-    while len(source.users) == 1 and compat.operators.is_view(source.target):
-        source = source.all_input_nodes[0]
-    if len(source.users) > 1:
+    if not has_one_reader(b, node.all_input_nodes[0]):
         return None
     total = b.call(_ADDMM, (bias, left, right), b.like(out), name="addmm")
     return views.restride(total, x.shape, x.strides)

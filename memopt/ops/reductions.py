@@ -1,22 +1,25 @@
 """Sums, means and softmax, and the operators that ATen runs along one dimension."""
 
 import dataclasses
+import functools
 import math
+import operator
 from typing import Any
 
 import torch
 from torch import fx
 
 from .. import compat
-from ..ir import Op, Place, Places, View, hint, map_views, views, views_in
+from ..ir import Op, Place, Places, View, hint, is_symbolic, map_views, views, views_in
 from ..ir import strides as layouts
-from .base.builder import FLOATS, Builder
+from .base.builder import FLOATS, Builder, Mapped, accumulator
 from .base.library import ATEN
 from .base.registry import rule
 from .base.terms import apply, term, varying, where
 from .cross_entropy import WIDE
 
 aten = torch.ops.aten
+_FEW = 8  # slices that are added up in one pass, such as the heads that share a key
 
 
 def _by_rows(op: Op, operand: View, place: Place) -> Places | None:
@@ -36,6 +39,12 @@ _ALONG_ONE_DIM = {aten.logsumexp.default: _WITH_A_COPY} | dict.fromkeys(
 )
 
 
+def _scales_a_norm(b: Builder, node: fx.Node, x: View, dims: list[int]) -> bool:
+    """Whether it may be the gradient of a norm's weight, beside which rows are summed too."""
+    last, of_product = len(x.shape) - 1, node.all_input_nodes[0].target is aten.mul.Tensor
+    return b.backward and of_product and dims == list(range(last)) and b.fits_in_rows(x, [last])
+
+
 def _total(b: Builder, node: fx.Node, x: View, dims: Any, keepdim: bool, mean: bool) -> View | None:
     result = node.meta["val"]
     if not b.can_fuse(x) or not x.shape or result.dtype not in (x.dtype, torch.float32):
@@ -43,7 +52,12 @@ def _total(b: Builder, node: fx.Node, x: View, dims: Any, keepdim: bool, mean: b
     if x.dtype not in FLOATS or x.dtype.itemsize > result.dtype.itemsize:
         return None
     dims = sorted(dim % len(x.shape) for dim in dims or range(len(x.shape)))
-    (total,) = b.sums([term(x)], x, dims)
+    few = len(dims) == 1 and not is_symbolic(x.shape[dims[0]]) and 1 < x.shape[dims[0]] <= _FEW
+    if few and not b.fact(Mapped, x.storage) and not b.fits_in_rows(x, dims):
+        parts = (term(views.narrow(x, dims[0], at, 1)) for at in range(x.shape[dims[0]]))
+        total = b.map(functools.reduce(operator.add, parts), accumulator(x.dtype))
+    else:
+        (total,) = b.sums([term(x)], x, dims, whole_rows=_scales_a_norm(b, node, x, dims))
     if mean or total.dtype != result.dtype:
         share = varying(1 / math.prod(x.shape[dim] for dim in dims))
         total = b.map(term(total) * share if mean else term(total), result.dtype)

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import memopt
 from memopt.ir import Form
 from memopt.kernels import fingerprint, launch
+from memopt.kernels.loop import MAX_ROW
 from memopt.kernels.primitives import PRIMITIVES
 
 
@@ -25,7 +26,7 @@ def everything(conv, norm, layer_norm, head, x, target):
     y = y.masked_fill(
         torch.logical_or(y == 0, torch.logical_and(y >= 1, (y != 2).logical_not())), -0.0
     )
-    return F.cross_entropy(head(y.mean((1, 2))).float(), target)
+    return F.cross_entropy(head(y.mean((1, 2))[target]).float(), target)
 
 
 def compile_all(architecture):
@@ -48,9 +49,19 @@ def compile_all(architecture):
     }
     assert used >= {*PRIMITIVES, "sum", "max"}, {*PRIMITIVES} - used
     families = {"FusedLoop", "Concatenate", "MaxPool", "MaxPoolBackward", "LogSumExp"}
-    assert {type(kernel).__name__ for kernel in kernels} == families | {"PackBits", "UnpackBits"}
+    families |= {"PackBits", "UnpackBits", "SumRows"}
+    assert {type(kernel).__name__ for kernel in kernels} == families
     for each in (*(kernel.launch() for kernel in kernels), fingerprint.launch(3, 5)):
         assert launch.compile_for(each, architecture).asm["cubin"]
+
+
+def fit_the_widest_norm_in_a_consumer_card():
+    x = torch.empty(4096, MAX_ROW, requires_grad=True)
+    model = Lambda(lambda norm, x: x + norm(x), nn.LayerNorm(MAX_ROW))
+    plan = memopt.status(memopt.optimize(model, example_inputs=x)).plans[-1]
+    ops = (step.op for step in plan.schedule.instructions)
+    (op,) = (op for op in ops if any(each.splits for each in op.nest.statements))
+    assert launch.compile_for(op.kind.run(op)[0].launch(), 86).metadata.shared <= 99 << 10
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
@@ -81,3 +92,5 @@ def test_a_smaller_batch_and_another_width_reuse_the_compiled_kernels():
 
 if __name__ == "__main__":
     compile_all(int(sys.argv[1]))
+    if sys.argv[1] == "80":
+        fit_the_widest_norm_in_a_consumer_card()

@@ -56,6 +56,8 @@ CASES = {
         Lambda(lambda x: (x.unfold(1, 3, 2) * 2, (x @ x.mT).diagonal(1, 1, 2) + 1)),
     ),
     "positions": (TOKENS, Lambda(lambda x: x * torch.arange(x.shape[1]).to(x)[:, None])),
+    "rotary": (TOKENS, Lambda(lambda x: x + torch.cat([-x[..., 8:], x[..., :8]], -1) * x[0])),
+    "picked rows": (TOKENS, Lambda(lambda x: x.repeat(1, 1, 2)[0][x[:, 0, 0].argsort() % 2].sin())),
     "attention": (TOKENS, Lambda(attention)),
     "cross-entropy": (TOKENS, Lambda(classified, nn.Linear(16, 4099))),
 }

@@ -44,12 +44,21 @@ def _copy_into(source: torch.Tensor, *, out: torch.Tensor) -> None:
 
 COPY = OpKind(Form.FILLS, _copy_into, graph_safe=True)
 _Fact = TypeVar("_Fact")
+Stage = tuple[bool, int]  # whether in backward, and in which of the user's checkpoints
 
 
 class _Copy(NamedTuple):
     """Of a view, some strides and a phase: its copy with those strides."""
 
     view: View
+
+
+class Mapped(NamedTuple):
+    """Of a storage that holds an elementwise formula."""
+
+    out: View
+    value: Term
+    stage: Stage
 
 
 class _Reshaped(NamedTuple):
@@ -70,10 +79,22 @@ class Builder:
         self.values: dict[fx.Node, Any] = {}  # what each node has become
         self._facts: dict[tuple[type, Hashable], Any] = {}
         self.inputs: set[Storage] = set()
+        self.returned: set[fx.Node] = set()  # the caller gets these, or views of them
         self.affords_cublas = True  # whose first call takes a workspace for good
         # The node being lowered.
         self.name, self.origin, self.backward, self.checkpointed = "", Origin(), False, 0
         self.adds = False
+
+    @property
+    def stage(self) -> Stage:
+        return self.backward, self.checkpointed
+
+    def is_callers(self, view: View) -> bool:
+        """Whether the caller holds it, and so may change it before backward."""
+        returned = (self.values.get(node) for node in self.returned)
+        return view.storage in self.inputs or any(
+            isinstance(each, View) and each.storage is view.storage for each in returned
+        )
 
     def note(self, subject: Hashable, fact: object) -> None:
         """Tell later rules something. Each kind of fact is a record, in the file that notes it."""
@@ -166,6 +187,7 @@ class Builder:
         else:
             out = self.like(whole[0], dtype) if whole else self.new(shape, dtype)
         self.assign((out, value))
+        self.note(out.storage, Mapped(out, value, self.stage))
         return out
 
     def copy(self, source: View, out: View) -> View:

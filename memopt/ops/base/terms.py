@@ -34,6 +34,15 @@ class Term:
             return [self.detail]
         return [view for arg in self.args for view in arg.views()]
 
+    def ops(self) -> set[str]:
+        return {self.op}.union(*(arg.ops() for arg in self.args))
+
+    def reading(self, replacement: Callable[[View], Term]) -> Term:
+        """The same formula, with another in place of each view."""
+        if self.op == "load":
+            return replacement(self.detail)
+        return Term(self.op, tuple(arg.reading(replacement) for arg in self.args), self.detail)
+
 
 def raw(view: View) -> Term:
     """A view's values as they are: bools stay bools, and integers integers."""
