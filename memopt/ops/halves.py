@@ -1,6 +1,6 @@
-"""Exchange the halves of a dimension inside a loop, as rotary embeddings do.
+"""Exchange the halves of each row inside a loop, as rotary embeddings do.
 
-The dimension is walked as two, and the outer index picks a half. So neither the halves nor the
+A row is walked as two dimensions, and the outer index picks a half. So neither the halves nor the
 tensor that joins them is ever stored.
 """
 
@@ -48,16 +48,12 @@ def _formula(b: Builder, view: View) -> Term:
     return rounded(made.value.reading(lambda v: deeper.get(parts[v], raw(parts[v]))), view.dtype)
 
 
-def _joined(b: Builder, halves: Sequence[Term], shape: Sequence[int], dim: int, dtype: Any) -> View:
+def _joined(b: Builder, halves: Sequence[Term], shape: Sequence[int], dtype: torch.dtype) -> View:
     """In the layout of the halves' source."""
     source = next(view for half in halves for view in _largest(half))
     out = b.new(shape, dtype, layouts.dense(shape, layouts.order_of(source.strides)))
-    half, step = shape[dim] // 2, out.strides[dim]
-    in_two = views.restride(
-        out,
-        (*shape[:dim], 2, half, *shape[dim + 1 :]),
-        (*out.strides[:dim], half * step, *out.strides[dim:]),
-    )
+    half, step, dim = shape[-1] // 2, out.strides[-1], len(shape) - 1
+    in_two = views.restride(out, (*shape[:-1], 2, half), (*out.strides[:-1], half * step, step))
     spread = (each.reading(lambda v: raw(GEOMETRY[aten.unsqueeze](v, dim))) for each in halves)
     b.assign((in_two, where(apply("eq", index(dim), integer(0)), *spread)))
     return out
@@ -67,24 +63,24 @@ def _joined(b: Builder, halves: Sequence[Term], shape: Sequence[int], dim: int, 
 def exchanged(b: Builder, node: fx.Node, parts: Sequence[View], dim: int = 0) -> View | None:
     result = b.traced(node)
     alike = len(parts) == 2 and len({(part.shape, part.dtype) for part in parts}) == 1
-    if not (alike and result.dtype in FLOATS and b.can_fuse(*parts)):
+    in_rows = dim in (-1, len(result.shape) - 1)
+    if not (alike and in_rows and result.dtype in FLOATS and b.can_fuse(*parts)):
         return None
     halves = [_formula(b, part) for part in parts]
     first, second = ({view.storage for view in _largest(half)} for half in halves)
     if not first or first != second:
         return None
-    return _joined(b, halves, result.shape, dim % len(result.shape), result.dtype)
+    return _joined(b, halves, result.shape, result.dtype)
 
 
 @rule(aten.slice_backward.default, first=True)
 def beside_zeros(
     b: Builder, node: fx.Node, g: View, shape: Any, dim: int, start: Any, end: Any, step: int
 ) -> View | None:
-    dim %= len(shape)
-    if not b.can_fuse(g) or step != 1 or shape[dim] != 2 * g.shape[dim]:
+    if dim not in (-1, len(shape) - 1) or step != 1 or shape[-1] != 2 * g.shape[-1]:
         return None
-    value, starts = _formula(b, g), (0, g.shape[dim], -g.shape[dim])
-    if start not in starts or not _largest(value):
+    value, starts = _formula(b, g), (0, g.shape[-1], -g.shape[-1])
+    if start not in starts or not (b.can_fuse(g) and _largest(value)):
         return None
     halves = [value, term(0)] if start == 0 else [term(0), value]
-    return _joined(b, halves, shape, dim, g.dtype)
+    return _joined(b, halves, shape, g.dtype)

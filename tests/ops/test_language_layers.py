@@ -115,7 +115,7 @@ def test_a_rotary_embedding_is_one_pass_each_way(device, kernels, dtype, halves)
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
-def test_halves_of_any_dimension_keep_nan_to_themselves(device, kernels, dim):
+def test_halves_keep_nan_to_themselves(device, kernels, dim):
     def function(x):
         half = x.shape[dim] // 2
         low, high = x.narrow(dim, 0, half), x.narrow(dim, half, half)
