@@ -10,6 +10,10 @@ def enabled_kernels() -> tuple[Any, ...]:
     return tuple(attention._cur_sdpa_kernel_backends(with_priority=True))
 
 
-def kernel_for(*operands: torch.Tensor) -> str:
-    """Its name, for these queries, keys, values and mask."""
-    return attention.SDPBackend(torch._fused_sdp_choice(*operands)).name  # type: ignore[arg-type]
+def is_fused(*operands: Any, **settings: Any) -> bool:
+    """Whether one kernel takes these queries, keys, values and mask."""
+    try:
+        choice = torch._fused_sdp_choice(*operands, **settings)
+    except RuntimeError:  # none does, and the unfused one is turned off
+        return False
+    return attention.SDPBackend(choice) != attention.SDPBackend.MATH

@@ -28,4 +28,5 @@ from . import (  # noqa: F401
     reductions,
     routing,
     slice_sums,
+    spans,
 )

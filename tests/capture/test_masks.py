@@ -122,19 +122,21 @@ def test_every_row_is_eagers_as_the_masks_form_changes(device, kind, names):
         results = [trained(model, ids, keywords) for model in (ours, eager)]
         torch.testing.assert_close(*results, rtol=1e-3, atol=2e-3)
     squares = [largest_tensor(each) >= length * length for each in runners(ours)]
-    assert squares == [False, "packed" in names]
+    assert squares == [False, False]
+    if kind == "llama" and device.type == "cpu":
+        assert {op.args[1].shape[1] for op in attention_ops(ours)} == {1}  # heads of the keys
     assert_planned(ours)
 
 
-def test_a_window_needs_a_mask_only_once_it_hides_something(device):
+def test_a_window_that_comes_to_hide_something_needs_no_square(device):
     eager = tiny("mistral", sliding_window=400).to(device)
     ours = memopt.optimize(copy.deepcopy(eager))
-    for length in (390, 380, 401, 399):
+    for length in (390, 380, 450, 399):
         ids, keywords = torch.randint(32, (2, length), device=device), batches(length, device)
         results = [trained(model, ids, keywords["left"]) for model in (ours, eager)]
         torch.testing.assert_close(*results, rtol=1e-3, atol=2e-3)
     squares = [largest_tensor(each) >= 380 * 380 for each in runners(ours)]
-    assert squares == [False, True]
+    assert squares == [False, False]
     assert_planned(ours)
 
 
@@ -147,10 +149,12 @@ def test_positions_are_judged_as_their_square_would_be(compare):
         for k, q in [(keys, queries), (keys, keys), (rising, rising), (rising, rising + 1)]:
             k, q = k[:, None, :], q[:, :, None]
             judged = terms._compared(compare, k, q)
-            assert judged in (terms._whole(compare(k, q)), terms.Hides.SOMETHING)
+            partly = terms.Hides.SOMETHING, terms.Hides.ALL_BUT_A_SPAN
+            assert judged in (terms._whole(compare(k, q)), *partly)
     rising = torch.arange(3)
-    expected = terms.Hides.THE_FUTURE if compare is operator.le else terms.Hides.SOMETHING
+    expected = terms.Hides.THE_FUTURE if compare is operator.le else terms.Hides.ALL_BUT_A_SPAN
     assert terms._compared(compare, rising, rising[:, None]) is expected
+    assert terms._compared(compare, rising.flip(0), rising[:, None]) is terms.Hides.SOMETHING
 
 
 def test_dropout_keeps_the_kernel_that_eager_has(device):
@@ -164,14 +168,46 @@ def test_dropout_keeps_the_kernel_that_eager_has(device):
     torch.testing.assert_close(*results, rtol=0.05, atol=0.1)
 
 
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda source, repeated: source.mul_(2),
+        lambda source, repeated: repeated[:, 1].zero_(),
+    ],
+    ids=["source", "repeated"],
+)
+def test_repeated_heads_that_are_written_to_stay_repeated(device, spoil):
+    def attend(x):
+        source = x[:, :2] + 1
+        repeated = source[:, :, None].expand(-1, -1, 2, -1, -1).reshape(x.shape)
+        spoil(source, repeated)
+        return F.scaled_dot_product_attention(x, repeated, repeated, is_causal=True)
+
+    assert_matches_eager(Lambda(attend), torch.randn(2, 4, 16, 16, device=device))
+
+
+def attention_ops(model):
+    ops = (op for runner in runners(model) for op in runner.program.ops)
+    return [op for op in ops if "attention" in op.name and not op.backward]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["all ones", "left"])
-def test_changing_lengths_need_no_kernel_that_cudnn_would_build(device, name):
-    eager = tiny("llama", head_dim=64).to(device, torch.bfloat16)
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["all ones", "right", "left", "packed"])
+@pytest.mark.parametrize("window", [None, 200])
+def test_half_precision_at_changing_lengths(device, name, window, autocast):
+    """No square mask, no repeated heads, and no kernel that cuDNN would build for each length."""
+    dtype = torch.float32 if autocast else torch.bfloat16
+    eager = tiny("mistral", head_dim=64, sliding_window=window).to(device, dtype)
     ours = memopt.optimize(copy.deepcopy(eager))
-    for length in (75, 60):
+    for length in (1000, 900, 777):
         ids, keywords = torch.randint(32, (2, length), device=device), batches(length, device)
-        results = [trained(model, ids, keywords[name])[0] for model in (ours, eager)]
-        torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
-    names = [each for each in step_names(ours) if "attention" in each]
-    assert names and not any("cudnn" in each for each in names)
+        with torch.autocast(device.type, torch.bfloat16, autocast):
+            got, expected = (trained(model, ids, keywords[name]) for model in (ours, eager))
+        for a, b in zip([got[0], *got[1]], [expected[0], *expected[1]]):
+            assert (a - b).float().norm() <= 0.03 * b.float().norm()
+        torch.testing.assert_close(got[0], expected[0], rtol=0.05, atol=0.1)  # every row
+    assert_planned(ours)
+    assert all(largest_tensor(each) < 2 * 777 * 777 for each in runners(ours))
+    ops = attention_ops(ours)
+    assert ops and all("cudnn" not in op.name and op.args[1].shape[1] == 1 for op in ops)

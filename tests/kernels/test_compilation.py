@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import memopt
 from memopt.ir import Form
-from memopt.kernels import fingerprint, launch
+from memopt.kernels import attention, fingerprint, launch
 from memopt.kernels.loop import MAX_ROW
 from memopt.kernels.primitives import PRIMITIVES
 
@@ -53,6 +53,11 @@ def compile_all(architecture):
     assert {type(kernel).__name__ for kernel in kernels} == families
     for each in (*(kernel.launch() for kernel in kernels), fingerprint.launch(3, 5)):
         assert launch.compile_for(each, architecture).asm["cubin"]
+    bodies = (attention.Attention, 3), (attention.AttentionBackward, 4)
+    for body, operands in bodies * (architecture == 90):  # they take seconds
+        sizes = 2, (4, 2), (300, 300), (64, 64), (76800, 64, 256) * operands
+        each = body(*sizes, 0.125, True, torch.bfloat16).launch()
+        assert "wgmma" in launch.compile_for(each, architecture).asm["ptx"]
 
 
 def fit_the_widest_norm_in_a_consumer_card():

@@ -3,8 +3,8 @@
 While it is being traced, Hugging Face's code builds a mask where it would otherwise pass none.
 That is twice as slow, takes more memory, and draws dropout from another kernel than eager does.
 
-`terms` takes a mask apart, `recipe` works a term out for one call, `simplify` changes the graph,
-and `kernels` has the calls that it puts in.
+`terms` takes a mask apart, `recipe` works a term out for one call, `grouped_heads` undoes repeats,
+`simplify` changes the graph, and `kernels` has the calls that it puts in.
 """
 
 from .simplify import simplify_masks

@@ -1,12 +1,14 @@
-"""Attention's kernels, where memopt chooses them: for changing sizes, and for padded rows.
+"""The calls that take the place of `scaled_dot_product_attention`, and choose its kernel.
 
-`scaled_dot_product_attention` refuses a mask beside `is_causal`, but the fused kernels behind it
-take both, with a bias of one number a key. One is used only if, in a small trial, it gives what
-the square mask gives.
+Each takes that function's arguments, and after the values the keys and values with their heads not
+repeated. On real tensors, as when a graph is run eagerly, they call that function.
 """
 
 import contextlib
+import enum
 import functools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,102 +16,127 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import compat
+from ...ops.spans import span_tables
+from .terms import positions
 
-aten = torch.ops.aten
 _attention: Any = functional.scaled_dot_product_attention
-_ALIGNMENT = 16  # of a bias's rows
-_TRIAL_LENGTH = 150  # several of a kernel's tiles, and a ragged end
+_TRIAL_LENGTH = 16
 
 
-def _on_cpu(*tensors: torch.Tensor, scale: Any) -> torch.Tensor:
-    *operands, bias = tensors
-    attend = aten._scaled_dot_product_flash_attention_for_cpu
-    return attend(*operands, 0.0, True, attn_mask=bias, scale=scale)[0]
+class Blind(enum.Enum):
+    """What becomes of queries from which all keys are hidden, as in a row padded on the left."""
+
+    SEE_NOTHING = enum.auto()
+    SEE_ALL = enum.auto()  # where cuDNN is given a finite number for "hidden"
 
 
-def _on_cuda(attend: Any, *tensors: torch.Tensor, scale: Any) -> torch.Tensor:
-    *operands, bias = tensors
-    trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-    length = bias.shape[-1]
-    bias = functional.pad(bias, (0, _ALIGNMENT - length % _ALIGNMENT))[..., :length]
-    bias = bias.expand(*operands[0].shape[:3], length)
-    return attend(*operands, bias, trains, 0.0, True, scale=scale)[0]
+def fastest_attention(*tensors: torch.Tensor, **settings: Any) -> torch.Tensor:
+    """With no square mask, and no dropout, whose random numbers would depend on the kernel."""
+    query, key, value, *grouped = tensors
+    repeated = grouped[0] is not key and settings.get("attn_mask") is None
+    with _suitable_kernels(query):
+        if repeated and _trial(_takes_groups, [query, *grouped], _dtype_used(query)):
+            return _attention(query, *grouped, **settings | {"enable_gqa": True})
+        return _attention(query, key, value, **settings)
 
 
-_KERNELS: dict[tuple[str, str], Any] = {
-    ("cpu", "FLASH_ATTENTION"): _on_cpu,
-    ("cuda", "CUDNN_ATTENTION"): functools.partial(
-        _on_cuda, aten._scaled_dot_product_cudnn_attention
-    ),
-    ("cuda", "EFFICIENT_ATTENTION"): functools.partial(
-        _on_cuda, aten._scaled_dot_product_efficient_attention
-    ),
-}
+def spanned_attention(
+    *tensors: torch.Tensor, causal: bool, blind: str, **settings: Any
+) -> torch.Tensor:
+    """After the keys and values come the mask's `tables`."""
+    query, key, value, *grouped, of_queries, of_keys = tensors
+    dtype, mask, scale = _dtype_used(query), settings["attn_mask"], settings.get("scale")
+    # The model may have chosen another kernel for this call.
+    eagers = blind_queries(tensors[:3], dtype, bool(settings.get("enable_gqa")))
+    if not compat.fake.is_fake(query) or eagers is not Blind[blind]:
+        return _attention(query, key, value, **settings)
+    held = [torch.where(mask, query.new_zeros((), dtype=dtype), -torch.inf)]
+    held += [each.detach().to(dtype) for each in (key, value) if key is not grouped[0]]
+    operands = [each.to(dtype) for each in (query, *grouped)]
+    tables = [each.expand(query.shape[0], -1, -1) for each in (of_queries, of_keys)]
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    causal &= eagers is Blind.SEE_NOTHING
+    return torch.ops.memopt.attention(*operands, *tables, held, float(scale), causal)[0]
 
 
-def padded_causal_attention(*tensors: torch.Tensor, scale: Any = None) -> torch.Tensor:
-    """Takes queries, keys, values, the keys that may be seen, and the whole square mask."""
-    *operands, keys, mask = tensors
-    device = mask.device
-    if torch.is_autocast_enabled(device.type) and operands[0].dtype != torch.float64:
-        operands = [each.to(torch.get_autocast_dtype(device.type)) for each in operands]
-    heads = tuple(tuple(map(compat.symbolic.example, each.shape[1::2])) for each in operands)
-    with compat.fake.outside_tracing(), compat.autograd.without_autocast():
-        enabled, changing = compat.attention.enabled_kernels(), _changes(operands[0])
-        kernel = _kernel_for(device, operands[0].dtype, heads, enabled, changing)
-    if kernel is None or any(each.stride(-1) != 1 for each in operands):
-        return _attention(*operands, mask, scale=scale)
-    return kernel(*operands, _as_bias(keys, operands[0]), scale=scale)
+def tables(
+    mask: torch.Tensor,
+    shown: Sequence[torch.Tensor],
+    compares: str,
+    sides: Sequence[tuple[Sequence[torch.Tensor], int]],
+    causal: bool,
+    blind_see_all: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The spans of a mask that is the and of these terms. Only its shape is read."""
+    batch, _, queries, keys = (1, 1, *mask.shape)[-4:]
+
+    def rows(term: torch.Tensor, length: int) -> torch.Tensor:
+        return term.reshape(-1, length).expand(batch, length)
+
+    if causal:
+        steps = torch.arange(keys, device=mask.device)
+        compares, sides = f"{compares} le", [*sides, ((steps, steps), 0)]
+    shown = shown or [torch.ones(keys, dtype=torch.bool, device=mask.device)]
+    flags = functools.reduce(operator.and_, shown)
+    pairs = [positions(*each) for each in sides]
+    of_keys = [rows(each, keys) for each, _ in pairs]
+    of_queries = [rows(each, queries) for _, each in pairs]
+    return span_tables(rows(flags, keys), compares, of_keys, of_queries, blind_see_all)
 
 
-def unmasked_attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Without dropout, whose random numbers would depend on the kernel."""
-    with _suitable_kernels(_changes(query)):
-        return _attention(query, *args, **kwargs)
+def blind_queries(
+    operands: Sequence[torch.Tensor], dtype: torch.dtype, enable_gqa: bool
+) -> Blind | None:
+    """In eager, given a mask. None if it has no fused kernel for that, or gives something else."""
+    return _trial(_blind_queries, operands, dtype, enable_gqa)
 
 
-def _changes(query: torch.Tensor) -> bool:
-    return query.is_cuda and any(isinstance(size, torch.SymInt) for size in query.shape)
+def _dtype_used(query: torch.Tensor) -> torch.dtype:
+    cast = torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64
+    return torch.get_autocast_dtype(query.device.type) if cast else query.dtype
 
 
-def _suitable_kernels(changing: bool) -> contextlib.AbstractContextManager[Any]:
+def _suitable_kernels(query: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     """cuDNN builds its kernel anew for each shape, which takes longer than a step."""
     enabled = compat.attention.enabled_kernels()
+    changing = query.is_cuda and any(isinstance(size, torch.SymInt) for size in query.shape)
     if not changing or SDPBackend.EFFICIENT_ATTENTION not in enabled:
         return contextlib.nullcontext()
     return sdpa_kernel([each for each in enabled if each != SDPBackend.CUDNN_ATTENTION])
 
 
-def _as_bias(keys: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
-    keys = keys.expand(query.shape[0], 1, 1, query.shape[2])
-    return query.new_zeros(keys.shape).masked_fill(~keys, -torch.inf)
+def _trial(test: Any, operands: Sequence[torch.Tensor], dtype: torch.dtype, *settings: Any) -> Any:
+    """The outcome of a test on small real tensors with the same heads."""
+    heads = tuple(tuple(map(compat.symbolic.example, each.shape[1::2])) for each in operands)
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    kind = operands[0].device, dtype, heads, trains, compat.attention.enabled_kernels()
+    return _outcome(test, kind, settings)
 
 
 @functools.cache
-def _kernel_for(
-    device: torch.device, dtype: torch.dtype, heads: Any, enabled: Any, changing: bool
-) -> Any:
-    """The kernel that suits the square mask, if it passes the trial against eager's own."""
-    with torch.inference_mode(False), torch.enable_grad():
-        draw, steps = torch.Generator().manual_seed(0), torch.arange(_TRIAL_LENGTH, device=device)
-        shapes = [(2, count, _TRIAL_LENGTH, width) for count, width in (*heads, heads[2])]
-        *operands, slope = (torch.randn(s, generator=draw, device="cpu") for s in shapes)
-        operands = [each.to(device, dtype).requires_grad_() for each in operands]
-        keys = torch.stack([steps >= 70, steps < 70])[:, None, None]  # padded on either side
-        mask = keys & (steps <= steps[:, None])
+def _outcome(test: Any, kind: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+    device, dtype, heads, trains, _ = kind
+    shapes = ((1, count, _TRIAL_LENGTH, width) for count, width in heads)
+    with (
+        compat.fake.outside_tracing(),
+        compat.autograd.without_autocast(),
+        torch.inference_mode(False),
+    ):
+        operands = (torch.ones(shape, dtype=dtype, device=device) for shape in shapes)
+        return test(*(each.requires_grad_(trains) for each in operands), *settings)
 
-        def outcome(result: torch.Tensor) -> torch.Tensor:
-            gradients = torch.autograd.grad(result, operands, slope.to(result))
-            return torch.cat([each.flatten() for each in (result.detach(), *gradients)]).float()
 
-        with _suitable_kernels(changing):
-            kernel = _KERNELS.get((device.type, compat.attention.kernel_for(*operands, mask)))
-        if kernel is None:
-            return None
-        expected = outcome(_attention(*operands, mask))
-        try:
-            got = outcome(kernel(*operands, _as_bias(keys, operands[0]), scale=None))
-        except RuntimeError:
-            return None
-    tolerance = max(1e-4, 4 * torch.finfo(dtype).eps)
-    return kernel if torch.allclose(got, expected, tolerance, tolerance) else None
+def _takes_groups(*operands: torch.Tensor) -> bool:
+    return compat.attention.is_fused(*operands, enable_gqa=True)
+
+
+def _blind_queries(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool
+) -> Blind | None:
+    mask = query.new_zeros(1, 1, _TRIAL_LENGTH, _TRIAL_LENGTH, dtype=torch.bool)
+    if not compat.attention.is_fused(query, key, value, mask, enable_gqa=enable_gqa):
+        return None
+    result = _attention(query, key, value, mask, enable_gqa=enable_gqa).detach()
+    if not result.any():
+        return Blind.SEE_NOTHING
+    return Blind.SEE_ALL if ((result - 1).abs() < 0.1).all() else None  # the values' mean is 1
