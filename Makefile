@@ -1,7 +1,9 @@
 # Each target makes the virtual environment that it needs. PINS fixes versions in it, as in
 #   make test PINS="torch==2.11.0 torchvision==0.26.0"
+# WITH_UV=1 installs with uv, in under half of pip's time. uv does not read pip's settings.
 PYTHON ?= python3
 PINS ?=
+WITH_UV ?=
 
 .PHONY: demo test lint bench
 
@@ -9,7 +11,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python -m bench.demo
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest -n 2 $(ARGS)
+	.venv-test/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
@@ -25,5 +27,6 @@ EXTRAS_bench = [bench]
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install $(PINS) --editable ".$(EXTRAS_$*)"
+	$(if $(WITH_UV),.venv-$*/bin/python -m pip install uv)
+	.venv-$*/bin/python -m $(if $(WITH_UV),uv) pip install $(PINS) --editable ".$(EXTRAS_$*)"
 	touch $@

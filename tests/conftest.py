@@ -14,8 +14,10 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
     if importlib.util.find_spec("triton"):
         import bounds
+        import interpreter
 
         bounds.install()
+        interpreter.speed_up()
 if "PYTEST_XDIST_WORKER" in os.environ:  # a plugin may have loaded torch before this file
     torch.set_num_threads(1)
 
@@ -38,5 +40,7 @@ def kernels(request, monkeypatch):
     return request.param
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every collection walks the millions of objects that imports have made
+def pytest_runtest_logstart():
+    """Or every collection walks the millions of objects that imports and earlier tests left."""
+    gc.collect()
+    gc.freeze()

@@ -33,10 +33,12 @@ def peak_bytes(function, device):
             events.append(
                 (event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size)
             )
-    live, peak = {}, 0
+    live, held, peak = {}, 0, 0
     for _, address, size in sorted(events):
+        held -= live.get(address, 0)
         live[address] = max(size, 0)
-        peak = max(peak, sum(live.values())) if size > 0 else peak
+        held += live[address]
+        peak = max(peak, held)
     return peak
 
 

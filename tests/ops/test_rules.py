@@ -133,7 +133,7 @@ def test_batch_norm_of_other_ranks(device, kernels, shape):
 )
 def test_row_norms_with_a_residual(device, kernels, make, dtype):
     norm = randomized(make(75)).to(device, dtype)
-    x, y = (torch.randn(11, 97, 75, device=device, dtype=dtype) + 2 for _ in "ab")
+    x, y = (torch.randn(3, 97, 75, device=device, dtype=dtype) + 2 for _ in "ab")
     ours = assert_matches_eager(Lambda(lambda f, x, y: f(x + y), norm), x, y, kernels=kernels)
     assert not library_calls(ours)
 

@@ -1,7 +1,5 @@
 """Small models, and a report that several tests read."""
 
-import gc
-
 import pytest
 import torch
 from torch import nn
@@ -28,14 +26,6 @@ def convnet(depth=4, width=16):
 def mlp(depth=3, width=64):
     layers = (layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh()))
     return nn.Sequential(*layers)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Each measurement collects garbage, which is slow while it walks all that was imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(name="convnet")
