@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .storage import Storage
+from .storage import Storage, View
 
 
 class Ref(NamedTuple):
@@ -24,6 +24,10 @@ class Ref(NamedTuple):
     @property
     def constant_dims(self) -> frozenset[int]:
         return frozenset(dim for dim, stride in enumerate(self.strides) if not stride)
+
+    def view(self, shape: tuple[int, ...]) -> View:
+        assert self.storage is not None
+        return View(self.storage, self.dtype, shape, self.strides, self.offset)
 
 
 class Expr(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .formulas import at_hints
 from .loops import Nest, Ref
-from .storage import Storage, View, views_in
+from .storage import Storage, View, map_views, views_in
 
 
 class Origin(NamedTuple):
@@ -28,6 +28,9 @@ class Form(Enum):
     LOOP = "a kernel that is generated from the op's nest"
     DELIVERS = "args[0] is the gradient of the op's receiver"
     RETURNS = "forward ends, and the caller has control"
+    TILES = "makes room for its results, which the ops of its body then fill, tile by tile"
+    REPEATS = "in a body: what follows runs args[0] times. The axis is args[1] tiles long"
+    ENDS = "closes a body. It reads all that must last through every trip"
 
 
 class Place(NamedTuple):
@@ -67,6 +70,7 @@ class OpKind:
 
 DELIVER = OpKind(Form.DELIVERS, recomputable=False, effect=True)
 RETURN = OpKind(Form.RETURNS, recomputable=False, effect=True)
+TILES, REPEAT, END = OpKind(Form.TILES), OpKind(Form.REPEATS), OpKind(Form.ENDS)
 _NO_LOOP = Nest((), ())
 
 
@@ -88,6 +92,7 @@ class Op:
     checkpointed: int = 0  # which of the user's `checkpoint` regions it is in, if any
     reuses: tuple[tuple[Storage, Storage], ...] = ()  # (result, input that it may overwrite)
     continues: Storage | None = None  # the input whose memory its result must take over
+    body: tuple[Op, ...] = ()  # of TILES: any ops that run once, a REPEAT, its ops, and an END
 
     def __repr__(self) -> str:
         return f"{list(self.writes)} = {self.name}{list(self.reads)}"
@@ -105,11 +110,40 @@ class Op:
         """Of a call or a kernel: its positional arguments, then its results."""
         return views_in([self.args, self.results])
 
+    def touched(self) -> list[Storage]:
+        """What its operands name. In a loop's body those are windows, where `reads` has wholes."""
+        views = views_in([self.args, self.kwargs, self.results])
+        return [*self.nest.reads, *self.writes, *(view.storage for view in views)]
+
     def with_nest(self, nest: Nest, stored: Collection[Storage] | None = None) -> Op:
         """This loop with other statements. It stores those results that are in `stored`, or all."""
         writes = tuple(s.target for s in nest.statements if stored is None or s.target in stored)
         reuses = () if stored is None else nest.reuses(writes)
         return replace(self, nest=nest, reads=nest.reads, writes=writes, reuses=reuses)
+
+    def with_views(self, change: Callable[[View], View]) -> Op:
+        """This op on other operands. A loop's are seen with the loop's shape, which stays."""
+        if self.form is Form.LOOP:
+
+            def moved(ref: Ref) -> Ref:
+                if ref.storage is None:
+                    return ref
+                view = change(ref.view(self.nest.shape))
+                return Ref(view.storage, view.dtype, view.strides, view.offset)
+
+            pairs = [(each, each.with_refs(moved)) for each in self.nest.statements]
+            stored = [new.target for old, new in pairs if old.target in self.writes]
+            return self.with_nest(Nest(self.nest.shape, tuple(new for _, new in pairs)), stored)
+        args, kwargs, results = map_views((self.args, dict(self.kwargs), self.results), change)
+        return replace(
+            self,
+            args=tuple(args),
+            kwargs=kwargs,
+            results=tuple(results),
+            reads=tuple(dict.fromkeys(view.storage for view in views_in([args, kwargs]))),
+            writes=tuple(view.storage for view in views_in(results)),
+            reuses=(),
+        )
 
     def at_hints(self) -> Op:
         """The op with plain numbers, to be priced or tried out."""

@@ -85,7 +85,11 @@ class Program:
         return self.symbols.in_use()
 
     def __str__(self) -> str:
-        return "\n".join(f"{'backward' if op.backward else 'forward':9}{op}" for op in self.ops)
+        lines = []
+        for op in self.ops:
+            lines.append(f"{'backward' if op.backward else 'forward':9}{op}")
+            lines += [f"{'':13}{each}" for each in op.body]
+        return "\n".join(lines)
 
     def without_unused(self, also: Iterable[Storage] = ()) -> Program:
         wanted = [*(view.storage for view in self.outputs), *also]

@@ -37,6 +37,7 @@ class Instruction:
     workspace: int
     recomputed: bool
     in_triton: bool
+    trips: int  # how often it runs, at the hints
 
 
 @dataclass(frozen=True, eq=False)

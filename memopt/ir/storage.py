@@ -9,12 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.node import map_aggregate
 
 from .symbolic import hint
+
+
+class Window(NamedTuple):
+    """The part of a storage that one tile works on. Each trip of a loop moves it by `stride`."""
+
+    whole: Storage
+    start: int  # bytes
+    stride: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +31,7 @@ class Storage:
     size: int  # bytes
     device: torch.device
     replaces: Storage | None = None  # the input that this is written over, as running means are
+    window: Window | None = None  # then it has no memory of its own
     nbytes: int = field(init=False)  # the hint of its size, which is all that the planner sees
 
     def __post_init__(self) -> None:

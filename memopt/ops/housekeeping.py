@@ -1,13 +1,11 @@
 """Operators that no model calls: memopt adds them to keep its own books."""
 
-import dataclasses
 from typing import Any
 
 import torch
 
 from .. import compat
 from ..ir import Form, OpKind
-from .base.builder import COPY
 
 
 def _count_up(*counters: torch.Tensor) -> None:
@@ -27,4 +25,3 @@ COUNT_UP = OpKind(Form.ALLOCATES, _count_up, recomputable=False, graph_safe=True
 COPY_OUT = OpKind(Form.ALLOCATES, _copy_out)
 ZEROS = OpKind(Form.FILLS, _zero)
 OLD_VALUE = OpKind(Form.ALLOCATES, torch.clone, recomputable=False)  # of an input about to change
-GATHER = dataclasses.replace(COPY, recomputable=False)  # one more piece of a tensor

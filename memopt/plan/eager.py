@@ -29,7 +29,7 @@ class _Rerun(Recipes):
 
 
 def eager_timeline(eager: Pruned, machine: Machine, accumulates: bool = False) -> Timeline:
-    problem = next(problems(eager, _NoWorkspace(machine), inplace=True))
+    (problem,) = next(problems(eager, _NoWorkspace(machine), inplace=True))
     ops = _holding_arguments(problem.ops)
     one_by_one = tuple((each,) for each in range(len(eager.full.receivers) * accumulates))
     recipes = _Rerun(problem.program)

@@ -1,7 +1,8 @@
 """One graph call's ever smaller, ever slower schedules, searched for only as far as asked."""
 
+import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..ir import Schedule
 from . import offload, search
@@ -18,26 +19,29 @@ _INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat reco
 
 
 class Frontier:
-    def __init__(self, problems: Iterable[Problem], policy: Policy, whole: bool) -> None:
-        """`problems` are forms of one program. Unless it is `whole`, saving little comes first."""
-        forms = iter(problems)
-        self.problem, self.policy, self.whole = next(forms), policy, whole
+    def __init__(self, rounds: Iterable[Sequence[Problem]], policy: Policy, whole: bool) -> None:
+        """The problems are forms of one program. Unless it is `whole`, saving little comes first."""
+        first = next(later := iter(rounds))
+        self.problem, self.policy, self.whole = first[0], policy, whole
         self.interrupted = False
-        self._search = self._searching(itertools.chain([self.problem], forms))
+        self._search = self._searching(itertools.chain([first], later))
         self._points: list[Point] = []
         self._schedules: dict[int, tuple[frozenset[Drop], Schedule]] = {}
         self._plans: dict[tuple[int, bool, int, int], Plan] = {}
 
-    def _searching(self, problems: Iterator[Problem]) -> Iterator[Point]:
+    def _searching(self, rounds: Iterator[Sequence[Problem]]) -> Iterator[Point]:
+        """The forms of a round are searched side by side, and the fastest point comes first."""
         trains = bool(self.problem.program.tangents)
         slowdown = search.SLOWEST if trains else _INFERENCE_SLOWDOWN
-        for problem in problems:
-            for point in search.frontier(problem, trains and not self.whole, slowdown):
+        for forms in rounds:
+            searches = (search.frontier(each, trains and not self.whole, slowdown) for each in forms)
+            for point in heapq.merge(*searches, key=lambda point: point.seconds):
                 if self._points and point.seconds > search.SLOWEST * self._points[0].seconds:
-                    if not point.drops - search.required_drops(problem):
+                    if len(forms) == 1 and not point.drops - search.required_drops(point.problem):
                         return  # later forms are slower still
                     break
-                if problem is self.problem or point.peak < self._points[-1].peak:
+                last = self._points[-1] if self._points else point
+                if point.problem is last.problem or point.peak < last.peak:
                     yield point
 
     def points(self) -> Iterator[Point]:
@@ -71,4 +75,4 @@ class Frontier:
         """The frontier with some of what this point saves parked on the host, if any can be."""
         timeline = search.simulate(self._points[index].problem, self._scheduled(index)[0])
         problem = offload.park(timeline, host_bytes, stall)
-        return self if problem is None else Frontier([problem], self.policy, self.whole)
+        return self if problem is None else Frontier([[problem]], self.policy, self.whole)

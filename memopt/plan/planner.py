@@ -14,6 +14,7 @@ from .frontier import Frontier
 from .machine import Machine
 from .plan import Plan, StepPlan
 from .problem import backward_only, problems
+from .repeats import TiledCosts
 from .step import GraphCall, Policy, Pruned, Step, held_bytes
 
 _HOST_BOUND = 0.75  # the share of the device's time at which the host starts to hold it up
@@ -61,10 +62,12 @@ def candidates(
         own = machine.pricing(call.ours.full.device)
         key = call, own, largest_trial, cuda_graph_bytes * bool(own.card)
         if key not in searches or searches[key].interrupted:
-            costs = Costs(own, key[-1], largest_trial)
-            forms = problems(call.ours, costs, step.policy.inplace, call.tiled_forms)
-            forms = (dataclasses.replace(each, accumulated=call.accumulated) for each in forms)
-            searches[key] = Frontier(forms, step.policy, step.whole)
+            costs = TiledCosts(own, key[-1], largest_trial)
+            rounds = (
+                [dataclasses.replace(each, accumulated=call.accumulated) for each in forms]
+                for forms in problems(call.ours, costs, step.policy.inplace, call.tiled_forms)
+            )
+            searches[key] = Frontier(rounds, step.policy, step.whole)
         return searches[key]
 
     return Candidates([frontier(call) for call in step.calls], _baseline(step, machine))
@@ -76,7 +79,7 @@ def plan_backward(
     """One that only reads what forward saved. That is beside the budget, so it is kept small."""
     problem = backward_only(pruned, forward.schedule, saved, Costs(machine), policy.inplace)
     baseline = Baseline(forward.eager_peak_bytes, (forward.eager_peak_bytes,))
-    found = Candidates([Frontier([problem], Policy("none"), whole=True)], baseline)
+    found = Candidates([Frontier([[problem]], Policy("none"), whole=True)], baseline)
     return nearest(found, forward.peak_bytes).plans[0]
 
 
@@ -117,7 +120,8 @@ def _wants_cuda_graphs(step: Step, plan: StepPlan, machine: Machine) -> bool:
     symbolic = any(call.ours.full.symbolic for call in step.calls)
     if symbolic or not possible or eager < _WORTH_CUDA_GRAPHS:
         return False
-    costs, ops = Costs(machine), [i.op for each in plan.plans for i in each.schedule.instructions]
+    instructions = (each for own in plan.plans for each in own.schedule.instructions)
+    costs, ops = Costs(machine), [each.op for each in instructions for _ in range(each.trips)]
     return costs.issuing_seconds(ops) > _HOST_BOUND * sum(map(costs.seconds, ops))
 
 

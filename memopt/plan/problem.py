@@ -2,14 +2,13 @@
 
 import copy
 import dataclasses
-import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..ir import RETURN, Form, Op, Origin, Program, Schedule, Storage
 from .cost import Costs
 from .staging import stage_gradients
-from .step import Pruned
+from .step import Pruned, TiledForms
 
 
 class Recipes:
@@ -53,6 +52,7 @@ class Problem:
     inplace: bool = True
     parked: Mapping[Storage, int] = field(default_factory=dict)  # on the host, after that op
     accumulated: tuple[tuple[int, ...], ...] = ()  # as the graph call has it
+    body_peaks: dict[Op, int] = field(default_factory=dict)  # of loops over tiles, once known
     _sizes: dict[Storage, int] = field(default_factory=dict)
 
     def droppable(self, storage: Storage) -> bool:
@@ -80,28 +80,31 @@ def _backward_reads(program: Program) -> dict[Storage, None]:
 
 
 def problems(
-    pruned: Pruned,
-    costs: Costs,
-    inplace: bool,
-    tiled_forms: Callable[..., Iterable[Program]] = lambda *_: (),
-) -> Iterator[Problem]:
-    """Forward and the expected backward, as they are and then in each tiled form."""
+    pruned: Pruned, costs: Costs, inplace: bool, tiled_forms: TiledForms = lambda *_: [[]]
+) -> Iterator[list[Problem]]:
+    """Forward and the expected backward in their forms, in rounds. The plain one is the first."""
     full, recipes = pruned.full, Recipes(pruned.full)
     kept = _out_of_reach(full, pruned.expected.without_unused(), recipes)
     plain = pruned.expected.without_unused(also=kept)
-    for program in itertools.chain([plain], tiled_forms(plain, kept, costs.workspace)):
-        own = recipes
+    known = set(plain.ops)
+
+    def posed(program: Program) -> Iterator[Problem]:
+        own, own_kept = recipes, kept
         if program is not plain:
-            new = set(program.ops[: program.boundary]) - set(plain.ops)
-            own = recipes.written_by(op for op in program.ops if op in new)
-            if not _out_of_reach(full, program, recipes).keys() <= kept.keys():
-                continue
+            forward = program.ops[: program.boundary]
+            own = recipes.written_by(op for op in forward if op not in known)
+            own_kept = kept | _out_of_reach(full, program, recipes)
+            if not own_kept.keys() <= {s for op in forward for s in op.writes}:
+                return
         if costs.cuda_graph_bytes:
             program = stage_gradients(program, costs.cuda_graph_bytes)
-        returns = _returns([*(view.storage for view in program.outputs), *kept], program)
+        returns = _returns([*(view.storage for view in program.outputs), *own_kept], program)
         ops = (*program.ops[: program.boundary], returns, *program.ops[program.boundary :])
         given = frozenset(view.storage for view in program.inputs)
-        yield Problem(program, ops, own, costs, given, frozenset(kept), inplace)
+        yield Problem(program, ops, own, costs, given, frozenset(own_kept), inplace)
+
+    for number, forms in enumerate(tiled_forms(plain, kept, costs.workspace)):
+        yield [each for form in [plain] * (not number) + list(forms) for each in posed(form)]
 
 
 def _out_of_reach(full: Program, pruned: Program, recipes: Recipes) -> dict[Storage, None]:

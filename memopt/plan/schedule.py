@@ -1,7 +1,11 @@
 """Tidy a candidate into the Schedule that will run."""
 
+import dataclasses
+from collections.abc import Iterator
+
 from ..ir import Form, Instruction, Lifetime, Op, Schedule, Storage, needed_ops
 from .problem import Problem
+from .repeats import trip_counts
 from .timeline import Drop, Life, Slot, Timeline, expand
 
 
@@ -10,7 +14,17 @@ def schedule(problem: Problem, drops: frozenset[Drop]) -> Schedule:
     # What is dropped before anyone reads it is not computed.
     ops = needed_ops((slot.op for slot in backwards), (), tidy=True)
     slots = [slot._replace(op=op) for slot, op in zip(backwards, ops) if op is not None]
-    return freeze(Timeline(problem, _deliver_late(problem, slots[::-1])))
+    slots = _deliver_late(problem, slots[::-1])
+    seconds = problem.costs.total_seconds([slot.op for slot in slots])
+    return dataclasses.replace(freeze(Timeline(problem, list(_opened(slots)))), seconds=seconds)
+
+
+def _opened(slots: list[Slot]) -> Iterator[Slot]:
+    """With the bodies of loops in line, so that their tensors are laid out like any others."""
+    for op, base, recomputed in slots:
+        yield Slot(dataclasses.replace(op, body=()) if op.body else op, base, recomputed)
+        for each in op.body:
+            yield Slot(each, base, recomputed or (op.backward and not each.backward))
 
 
 def _deliver_late(problem: Problem, slots: list[Slot]) -> list[Slot]:
@@ -51,11 +65,12 @@ def freeze(timeline: Timeline) -> Schedule:
 
     current: dict[Storage, Lifetime] = {}
     instructions = []
-    for now, (op, _, recomputed) in enumerate(slots):
+    counts = trip_counts(slot.op for slot in slots)
+    for now, ((op, _, recomputed), trips) in enumerate(zip(slots, counts)):
         reads = {storage: current[storage] for storage in op.reads if storage in current}
         current.update(writes := born.get(now, {}))
         workspace, in_triton = int(timeline.workspace[now]), problem.costs.in_triton(op)
-        instructions.append(Instruction(op, reads, writes, workspace, recomputed, in_triton))
+        instructions.append(Instruction(op, reads, writes, workspace, recomputed, in_triton, trips))
     return Schedule(
         problem.program,
         tuple(instructions),

@@ -10,6 +10,12 @@ from typing import NamedTuple
 
 from ..ir import Op, Program, Storage
 
+# Other forms of a program, given what must stay whole and ops' workspaces. They come in rounds with
+# ever lower floors. Those of a round compete, and those of the first with the program itself.
+TiledForms = Callable[
+    [Program, Collection[Storage], Callable[[Op], int]], Iterable[Iterable[Program]]
+]
+
 
 class Pruned(NamedTuple):
     full: Program  # with the backward of every output
@@ -27,8 +33,7 @@ class GraphCall:
     ours: Pruned
     eager: Pruned  # eager's own sequence of operators
     eager_footprint: Footprint
-    # Forms of a program with ever lower floors, given what must stay whole and ops' workspaces.
-    tiled_forms: Callable[[Program, Collection[Storage], Callable[[Op], int]], Iterable[Program]]
+    tiled_forms: TiledForms
     # If the parameters have gradients already: the receivers, in the groups in which autograd adds
     # theirs to those and lets them go.
     accumulated: tuple[tuple[int, ...], ...] = ()

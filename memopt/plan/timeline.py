@@ -76,6 +76,8 @@ class Timeline:
                     elif op.form is Form.RETURNS and storage in outputs:
                         life.role = "output"
             for storage in op.writes:
+                if storage.window:
+                    continue
                 life = Life(storage, problem.size(storage), now)
                 if op.form in (Form.RETURNS, Form.DELIVERS):
                     life.role = "tangent"
@@ -103,10 +105,11 @@ class Timeline:
         if problem.accumulated:
             self._release_gradients()
         spans = ((life.start, life.stop, life.size) for life in self.lives)
-        costs = problem.costs
-        self.workspace = np.array([costs.workspace(slot.op) for slot in slots], dtype=np.int64)
+        costs, ops = problem.costs, [slot.op for slot in slots]
+        workspaces = [_body_peak(problem, op) if op.body else costs.workspace(op) for op in ops]
+        self.workspace = np.array(workspaces, dtype=np.int64)
         self.memory = live_bytes(spans, len(slots)) + self.workspace
-        self.seconds = costs.total_seconds([slot.op for slot in slots])
+        self.seconds = costs.total_seconds(ops)
 
     def _release_gradients(self) -> None:
         program, slots = self.problem.program, self.slots
@@ -122,3 +125,10 @@ class Timeline:
     @property
     def peak(self) -> int:
         return int(self.memory.max())
+
+
+def _body_peak(problem: Problem, op: Op) -> int:
+    """To the search a loop over tiles is one op, and all that a tile makes is its workspace."""
+    if op not in problem.body_peaks:
+        problem.body_peaks[op] = Timeline(problem, [Slot(each, 0) for each in op.body]).peak
+    return problem.body_peaks[op]

@@ -2,7 +2,7 @@
 
 import bisect
 
-from ..ir import Form, Instruction, Lifetime, Op, Storage
+from ..ir import Form, Instruction, Lifetime, Op, Storage, hint
 from .plan import Plan
 
 
@@ -77,8 +77,39 @@ def verify(plan: Plan) -> None:
             if instruction.op.form in (Form.RETURNS, Form.DELIVERS):
                 handed_over.add(life)
     _check_effects(plan)
+    _check_loops(plan)
     if schedule.program.symbolic:
         _check_order(plan)
+
+
+def _check_loops(plan: Plan) -> None:
+    """One trip of each loop has been acted out. The next finds the same, if what it needs lasts."""
+    instructions, opened, repeated = plan.schedule.instructions, 0, 0
+    for now, instruction in enumerate(instructions):
+        opened = now if instruction.op.form is Form.TILES else opened
+        repeated = now if instruction.op.form is Form.REPEATS else repeated
+        if instruction.op.form is not Form.ENDS:
+            continue
+        lasting, trips = set(instruction.reads.values()), hint(instructions[repeated].op.args[0])
+        for each in instructions[opened + 1 : now]:
+            if each.op.effect:
+                raise InvalidPlan(f"{each.op.name} has an effect, but is in a loop")
+            for storage in each.op.touched():
+                _check_window(storage, each, instructions[opened], trips)
+        for each in instructions[repeated:now]:
+            for life in set(each.reads.values()) - lasting:
+                if life.start < repeated:
+                    raise InvalidPlan(f"{life} is read in a loop, but does not last through it")
+
+
+def _check_window(storage: Storage, user: Instruction, loop: Instruction, trips: int) -> None:
+    if storage.window is None:
+        return
+    whole, start, stride = storage.window
+    if whole not in (loop.writes if storage in user.op.writes else user.op.reads):
+        raise InvalidPlan(f"{user.op.name} has no right to {storage}")
+    if hint(start) + hint(stride) * (trips - 1) + storage.nbytes > whole.nbytes:
+        raise InvalidPlan(f"{storage} runs past the end of {whole}")
 
 
 def _check_order(plan: Plan) -> None:

@@ -79,6 +79,7 @@ class InstructionWriter:
         self.names: dict[str, Any] = {"empty": torch.empty, "conform": conform}
         self.launches: dict[str, launch.Launch] = {}
         self.lines: list[str] = []
+        self.loop_start = 0  # the first line inside the latest `for`
         self.dtypes: set[torch.dtype] = set()  # in which the lines view the arena
 
         schedule = plan.schedule
@@ -127,27 +128,38 @@ class InstructionWriter:
             return self.given[storage.replaces or storage]
         return self.offsets[life] if life in self.offsets else self.variables[life]
 
+    def in_whole(self, view: View, unit: int) -> tuple[View, str]:
+        """A window's view as one of the whole, and what a trip adds to it, in units of bytes."""
+        if view.storage.window is None:
+            return view, ""
+        whole, start, stride = view.storage.window
+        offset = view.offset + start // view.dtype.itemsize
+        moved = f" + trip * {self.number(stride // unit)}" if stride else ""
+        return dataclasses.replace(view, storage=whole, offset=offset), moved
+
     def tensor(self, view: View) -> str:
+        view, moved = self.in_whole(view, view.dtype.itemsize)
         home = self.home(view.storage)
         geometry = f"{self.number(view.shape)}, {self.number(view.strides)}"
         if not isinstance(home, Variable):
             self.dtypes.add(view.dtype)
             offset = self.shifted(home, view.offset, view.dtype.itemsize)
-            return f"{arena_name(view.dtype)}.as_strided({geometry}, {offset})"
+            return f"{arena_name(view.dtype)}.as_strided({geometry}, {offset}{moved})"
         name, holds = home
         if view.dtype != holds.dtype:
             size = self.number(holds.storage.size // holds.dtype.itemsize)
             name = f"{name}.as_strided(({size},), (1,)).view({self.constant(view.dtype)})"
-        elif (view.shape, view.strides, view.offset) == (holds.shape, holds.strides, 0):
+        elif (view.shape, view.strides, view.offset, moved) == (holds.shape, holds.strides, 0, ""):
             return name
-        shift = f", {name}.storage_offset() + {self.number(view.offset)}" * (view.offset != 0)
-        return f"{name}.as_strided({geometry}{shift})"
+        shift = f" + {self.number(view.offset)}" * (view.offset != 0) + moved
+        return f"{name}.as_strided({geometry}{shift and f', {name}.storage_offset(){shift}'})"
 
     def pointer(self, view: View) -> str:
+        view, moved = self.in_whole(view, 1)
         home, shift = self.home(view.storage), view.offset * view.dtype.itemsize
         if not isinstance(home, Variable):
-            return f"base + {self.shifted(home, shift)}"
-        return f"{home.name}.data_ptr()" + f" + {self.number(shift)}" * (shift != 0)
+            return f"base + {self.shifted(home, shift)}{moved}"
+        return f"{home.name}.data_ptr()" + f" + {self.number(shift)}" * (shift != 0) + moved
 
     def allocate(self) -> None:
         for storage, life in self.current.writes.items():
@@ -222,7 +234,16 @@ class InstructionWriter:
         self.current = self.plan.schedule.instructions[now]
         op = self.current.op
         self.fetch_tangents()
-        if op.form is Form.ALLOCATES:
+        if op.form is Form.TILES:
+            self.lines.append("")
+            self.allocate()
+        elif op.form is Form.REPEATS:
+            self.lines.append(f"for trip in range({self.number(op.args[0])}):")
+            self.loop_start = len(self.lines)
+        elif op.form is Form.ENDS:
+            self.lines[self.loop_start :] = [f"    {line}" for line in self.lines[self.loop_start :]]
+            self.lines.append("")
+        elif op.form is Form.ALLOCATES:
             self.allocating_call()
         elif op.form is Form.DELIVERS:
             # A new tensor object, which autograd may keep as `.grad` without copying it.
@@ -235,7 +256,7 @@ class InstructionWriter:
                 self.lines.append(self.call(f"out={out}"))
             else:
                 self.kernel()
-        self.lines[-1] += f"  # {op.name!a} in {op.origin.path!a}"
+        self.lines[-1] += "  " * bool(self.lines[-1]) + f"# {op.name!a} in {op.origin.path!a}"
         successors = {life.overwrites for life in self.current.writes.values()}
         for life in (*self.current.reads.values(), *self.current.writes.values()):
             if life in self.variables and self.last_use[life] == now and life not in successors:

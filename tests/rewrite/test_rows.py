@@ -46,10 +46,14 @@ ENDS = [
 @pytest.fixture
 def in_the_last_form(monkeypatch):
     problems = planner.problems
-    monkeypatch.setattr(planner, "problems", lambda *args: list(problems(*args))[-1:])
-    monkeypatch.setattr(forms, "_SMALLEST_SLICE", 1)
-    monkeypatch.setattr(forms, "_LATER_PARTS", ())
-    monkeypatch.setattr(forms, "_FIRST_PARTS", 3)
+
+    def last(*args):
+        return [[form for forms in problems(*args) for form in forms][-1:]]
+
+    monkeypatch.setattr(planner, "problems", last)
+    monkeypatch.setattr(forms, "_SMALLEST_TILE", 1)
+    monkeypatch.setattr(forms, "_FINE", ())
+    monkeypatch.setattr(forms, "_MEDIUM", forms._MEDIUM._replace(parts=3))
     monkeypatch.setattr(defer, "_WORTH_DEFERRING", 1)
 
 
@@ -74,7 +78,7 @@ def run_in_rows(seed, device):
             observe(ours, [x]), observe(eager, [x]), msg=f"seed {seed}: {{}}".format
         )
     assert_planned(ours)
-    return "gather" in step_names(ours)
+    return "repeat" in step_names(ours)
 
 
 @pytest.mark.usefixtures("in_the_last_form")

@@ -27,7 +27,7 @@ def test_inference_runs_in_slices_of_the_batch(device, kind):
         expected = model(x)
         memopt.optimize(model, x.shape, budget="min")
         torch.testing.assert_close(model(x), expected, rtol=1e-3, atol=1e-3)
-    assert "gather" in step_names(model)
+    assert "repeat" in step_names(model)
     assert_planned(model)
 
 
@@ -57,7 +57,7 @@ def test_samples_that_meet_are_never_separated(device, mix):
         expected = model(x)
         memopt.optimize(model, x.shape, budget=0.6)
         torch.testing.assert_close(model(x), expected)
-    assert "gather" in step_names(model)
+    assert "repeat" in step_names(model)
     assert_planned(model)
 
 
@@ -91,7 +91,7 @@ def test_slices_keep_updates_and_draws_in_order(device, function):
             results.append((each(x), each.state_dict()))
     torch.testing.assert_close(*results)
     assert_planned(ours)
-    assert function is draws_twice or "gather" in step_names(ours)
+    assert function is draws_twice or "repeat" in step_names(ours)
 
 
 def test_a_batch_that_is_its_own_filters_is_not_separated(device):
@@ -110,7 +110,7 @@ def test_a_large_head_and_its_loss_run_in_slices_of_rows(device, returns_logits,
 
     parts = nn.Linear(8, 8).to(device), nn.Linear(8, 1001).to(device)
     monkeypatch.setattr(search, "SLOWEST", 30)  # on a GPU, so small a model is all launches
-    length = 75
+    length = 150
     x = torch.randn(8, length, 8, device=device)
     target = torch.randint(1001, (8, length), device=device)
     ours = assert_matches_eager(Lambda(function, *parts), x, target, budget="min")

@@ -62,4 +62,6 @@ def _is_replayable(
     here = all(storage.device == program.device for storage in inputs)
     outside = (life.storage.nbytes for life in instruction.writes.values() if life not in housed)
     small = instruction.workspace + sum(outside) <= costs.cuda_graph_bytes
+    windows = (s.window for s in op.touched() if s.window)
+    safe = safe and not any(window.stride for window in windows)
     return safe and here and small and program.resident.issuperset(inputs)

@@ -1,66 +1,128 @@
-"""The forms of a program to try, each with a lower floor than the last, and slower."""
+"""The forms of a program to try, in rounds, each with a lower floor than the last, and slower."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
-from ...ir import Form, Op, Program, Storage, hint
+from ...ir import Form, Op, Program, Storage, View, hint
 from ...ops.slices import in_slices
 from . import regions, rows
-from .unroll import unrolled
+from .early import with_early_gradients
+from .roll import rolled
 
+
+class _Fineness(NamedTuple):
+    """A tile has so many rows, or so many bytes if those are more; but there are `parts` tiles."""
+
+    rows: int
+    nbytes: int
+    parts: int
+
+
+# A product reads its weights for each tile, and a sum its total. On an H100 that takes as long as
+# the arithmetic for 230 and 930 rows.
+_COARSE, _MEDIUM = _Fineness(2048, 128 << 20, 2), _Fineness(1024, 32 << 20, 8)
+_FINE = (_Fineness(256, 8 << 20, 32), _Fineness(64, 2 << 20, 128))
 _INFERENCE_PARTS = (2, 3, 4, 6, 8, 12, 16, 32)
-_FIRST_PARTS, _LATER_PARTS = 8, (32, 128)
-_SMALLEST_SLICE = 1 << 20  # bytes
-_MOST_OPS = 8000  # unrolled
+_ENOUGH_SAMPLES = 8  # for tiles of the batch to make other forms needless
+_SMALLEST_TILE = 1 << 20  # bytes
 
 
 def tiled_forms(
     program: Program, kept: Collection[Storage], workspace: Callable[[Op], int]
-) -> Iterator[Program]:
+) -> Iterator[list[Program]]:
     """What is `kept` must stay whole. Each form has its own guards, and those of earlier ones."""
-    forms, guards = _forms(program, kept, workspace), dict[str, None]()
+    rounds, guards = _rounds(program, kept, workspace), dict[str, None]()
     while True:
         with program.symbols.guards_apart() as new:
-            form = next(forms, None)
-        if form is None:
+            forms = next(rounds, None)
+        if forms is None:
             return
         guards |= new
-        yield dataclasses.replace(form, guards=tuple(guards))
+        yield [dataclasses.replace(form, guards=tuple(guards)) for form in forms]
 
 
-def _forms(
+def _rounds(
     program: Program, kept: Collection[Storage], workspace: Callable[[Op], int]
-) -> Iterator[Program]:
+) -> Iterator[list[Program]]:
+    heads, others = _wide_results(program)
+    tiler = _Tiler(program, kept)
+    if program.tangents and heads:
+        choices = [(heads, _COARSE), (heads + others, _COARSE), (heads + others, _MEDIUM)]
+        yield [form for choice in choices if tiler.is_new(form := tiler.in_rows(*choice))]
+    else:
+        yield []
     if not program.tangents and (region := regions.independent_samples(program)):
-        for parts in _INFERENCE_PARTS:
-            if parts <= hint(region.batch) and parts * len(region.ops) <= _MOST_OPS:
-                yield from filter(None, [unrolled(program, region, parts)])
-        if hint(region.batch) >= _FIRST_PARTS:
+        lengths = (-(-hint(region.batch) // parts) for parts in _INFERENCE_PARTS)
+        for length in dict.fromkeys(lengths):
+            yield list(filter(None, [region.ops and rolled(program, region, length)]))
+        if hint(region.batch) >= _ENOUGH_SAMPLES:
             return
-    count = 0
-    for products in _row_slices(program):
-        form = rows.in_rows(program, products, kept) if products else program
-        form = _with_sliced_calls(form, workspace)
-        if form.ops != program.ops and count < len(form.ops) <= len(program.ops) + _MOST_OPS:
-            count = len(form.ops)
-            yield form
+    finer = [each for each in _FINE if heads and _largest(program) >= each.parts * _SMALLEST_TILE]
+    choices = [(heads + others, each) for each in (_MEDIUM, *finer)]
+    for choice in choices if heads else [([], _MEDIUM), *choices]:
+        if tiler.is_new(form := _with_sliced_calls(tiler.in_rows(*choice), workspace)):
+            yield [form]
 
 
-def _row_slices(program: Program) -> Iterator[dict[Op, int]]:
-    """How many for each product: first for a head that dwarfs the rest, then ever smaller ones."""
-    products = {op: out.storage.nbytes for op in program.ops if (out := rows.widened(op))}
+def _wide_results(program: Program) -> tuple[list[View], list[View]]:
+    """Of widening products: a head that dwarfs the rest, if there is one, and other large ones."""
+    results = sorted(filter(None, map(rows.widened, program.ops)), key=lambda v: -v.storage.nbytes)
     largest = _largest(program)
-    heads = [op for op, nbytes in products.items() if 2 * nbytes >= largest >= _SMALLEST_SLICE]
-    yield dict.fromkeys(heads, _FIRST_PARTS) if len(heads) == 1 else {}
-    for parts in _LATER_PARTS if len(heads) == 1 else (_FIRST_PARTS,):
-        if (size := largest // parts) >= _SMALLEST_SLICE:
-            yield {op: nbytes // size for op, nbytes in products.items() if nbytes >= 2 * size}
+    heads = [view for view in results if 2 * view.storage.nbytes >= largest >= _SMALLEST_TILE]
+    heads = heads if len(heads) == 1 else []
+    others = results[len(heads) :]
+    least = max(largest // 64, others[0].storage.nbytes // 4, 2 * _SMALLEST_TILE) if others else 0
+    return heads, [view for view in others if view.storage.nbytes >= least]
 
 
 def _largest(program: Program) -> int:
     """In forward, so that no weight's gradient counts."""
     sizes = (s.nbytes for op in program.ops[: program.boundary] for s in op.writes)
     return max(sizes, default=0)
+
+
+class _Tiler:
+    def __init__(self, program: Program, kept: Collection[Storage]) -> None:
+        self.program, self.kept = program, kept
+        self.seen = {_outline(program)}
+
+    def is_new(self, form: Program) -> bool:
+        count = len(self.seen)
+        self.seen.add(_outline(form))
+        return len(self.seen) > count
+
+    def in_rows(self, results: Sequence[View], fineness: _Fineness) -> Program:
+        """With the region around each of these in tiles, where that is possible."""
+        if not results:
+            return self.program
+        program = flat = rows.flattened(self.program)
+        finder = rows.Regions(program)
+        for wide in results:
+            if (region := finder.around(wide)) is None:
+                continue
+            tiled, length = None, _tile_length(wide, region.batch, fineness)
+            early = wide is results[0] and with_early_gradients(program, region)
+            if early and (whole := rows.Regions(early).around(wide)):
+                tiled = rolled(early, whole, _tile_length(wide, whole.batch, fineness), self.kept)
+            if tiled := tiled or rolled(program, region, length, self.kept):
+                program, finder = tiled, rows.Regions(tiled)
+        original = dict(zip(flat.ops, self.program.ops))
+        return dataclasses.replace(program, ops=tuple(original.get(op, op) for op in program.ops))
+
+
+def _tile_length(wide: View, batch: int, fineness: _Fineness) -> int:
+    """In samples. A power of two keeps every tile aligned."""
+    count = hint(wide.shape[0])
+    wanted = max(fineness.rows, fineness.nbytes * count // wide.storage.nbytes)
+    samples = min(wanted * hint(batch) // count, hint(batch) // fineness.parts)
+    return 1 << max(0, samples.bit_length() - 1)
+
+
+def _outline(program: Program) -> tuple[object, ...]:
+    """What tells one form from another."""
+    loops = (op.args for each in program.ops for op in each.body if op.form is Form.REPEATS)
+    return sum(op.kind.slices > 1 for op in program.ops), *loops
 
 
 def _with_sliced_calls(program: Program, workspace: Callable[[Op], int]) -> Program:

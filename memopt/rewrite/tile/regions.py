@@ -1,24 +1,21 @@
 """Find the parts of a program that can run on one slice of the batch after another."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
-from ...ir import Op, Places, Program, Ref, Storage, View
-from .samples import as_view, places
+from ...ir import Op, Places, Program, Storage
+from .samples import places, view_of
 
 
 class Region(NamedTuple):
     batch: int
     ops: dict[Op, Places]
     steps: dict[Storage, int]  # of what the ops write, sums aside
-
-
-def view_of(op: Op, operand: View | Ref) -> View:
-    return as_view(operand, op.nest.shape) if isinstance(operand, Ref) else operand
+    large: frozenset[Storage] = frozenset()  # made again in backward, and not kept for it
 
 
 class Queue:
-    """What is not done until the last slice has run, and so what must wait behind it."""
+    """What is not done until the last tile has run, and so what must wait behind it."""
 
     def __init__(self) -> None:
         self.reads: set[Storage] = set()
@@ -36,16 +33,16 @@ class Queue:
 
 
 def grown(
-    program: Program, batch: int, seeds: Mapping[Storage, int], admits: Callable[[Op], bool]
+    ops: Iterable[Op], batch: int, seeds: Mapping[Storage, int], admitted: Container[Op]
 ) -> Region:
-    """The ops that touch the seeds, or follow from those, and keep the samples apart."""
+    """The admitted ops that touch the seeds, or follow from those, and keep the samples apart."""
     region, known = Region(batch, {}, {}), dict(seeds)
-    late: set[Storage] = set()  # not complete until the last slice has run
-    queue = Queue()
-    for index, op in enumerate(program.ops):
-        if index == program.boundary:
-            late, queue = set(), Queue()
-        if late.isdisjoint(op.reads) and admits(op) and (found := places(op, known, batch)):
+    late: set[Storage] = set()  # not complete until the last tile has run
+    queue, backward = Queue(), False
+    for op in ops:
+        if op.backward and not backward:
+            late, queue, backward = set(), Queue(), True
+        if op in admitted and late.isdisjoint(op.reads) and (found := places(op, known, batch)):
             own = {*region.steps.keys() & op.reads, *op.writes}
             outer = [(view_of(op, v), p) for v, p in found.items() if p and v.storage not in own]
             if all(v.shape[p.dim] == p.inner * batch or not v.strides[p.dim] for v, p in outer):
@@ -57,7 +54,7 @@ def grown(
                 late.update(s for s in op.writes if s not in region.steps)
                 queue.add(op)
                 continue
-        if queue.delays(op) or any(s in region.steps for s in op.reads):
+        if queue.delays(op):
             late.update(op.writes)
             queue.add(op)
     return region
@@ -67,7 +64,7 @@ def independent_samples(program: Program) -> Region | None:
     """Of an inference graph: the largest region that follows the batch of one of its inputs."""
     seeds = [v for v in program.inputs if v.storage not in program.parameters and len(v.shape) > 1]
     regions = [
-        grown(program, view.shape[0], {view.storage: view.strides[0]}, lambda op: True)
+        grown(program.ops, view.shape[0], {view.storage: view.strides[0]}, set(program.ops))
         for view in seeds
         if view.shape[0] > 1 and view.strides[0]
     ]

@@ -4,14 +4,14 @@ That is a classifier's head with whatever loss follows it, or the inside of an M
 """
 
 import dataclasses
-from collections.abc import Collection
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 from ...ir import Form, Nest, Op, Place, Program, Storage, View, hint
 from ...ir.loops import remap
-from .regions import Region, grown, view_of
-from .unroll import unrolled
-
-_MOST_ROUNDS = 6  # of growing a region back from what it reads
+from .regions import Region, grown
+from .samples import places
 
 
 def widened(op: Op) -> View | None:
@@ -25,15 +25,9 @@ def widened(op: Op) -> View | None:
     return out if wider and op.kind.access(op, out, Place(0, 1)) else None
 
 
-def in_rows(program: Program, parts: dict[Op, int], kept: Collection[Storage]) -> Program:
-    """With the region of each of these products in so many slices, where that is possible."""
-    flat = {op: _flattened(op) for op in program.ops}
-    tiled = dataclasses.replace(program, ops=tuple(flat.values()))
-    for product, count in parts.items():
-        if product in tiled.ops and (region := _region(tiled, product.operands[-1])):
-            tiled = unrolled(tiled, region, count, kept) or tiled
-    original = {new: old for old, new in flat.items()}
-    return dataclasses.replace(tiled, ops=tuple(original.get(op, op) for op in tiled.ops))
+def flattened(program: Program) -> Program:
+    """With loops over rows, where they were over batch and sequence."""
+    return dataclasses.replace(program, ops=tuple(map(_flattened, program.ops)))
 
 
 def _flattened(op: Op) -> Op:
@@ -50,47 +44,81 @@ def _flattened(op: Op) -> Op:
     return op.with_nest(nest, op.writes)
 
 
-def _region(program: Program, wide: View) -> Region | None:
-    """Along single rows or else, as when a loss skips each sequence's last row, along sequences."""
-    rows, least = wide.shape[0], wide.storage.nbytes // 2
-    shapes = (
-        op.nest.shape or op.operands[0].shape for op in program.ops if wide.storage in op.reads
-    )
-    for batch in dict.fromkeys([rows, *(shape[0] for shape in shapes if shape)]):
-        if hint(batch) > 1 and not rows % batch:
-            region = _around(program, batch, {wide.storage: wide.strides[0] * rows // batch}, least)
-            outside = (op for op in program.ops if op not in region.ops)
-            if wide.storage in region.steps and not any(wide.storage in op.reads for op in outside):
-                return region
-    return None
+class Regions:
+    """Those of one program."""
+
+    def __init__(self, program: Program) -> None:
+        self.ops, self.positions = program.ops, {op: at for at, op in enumerate(program.ops)}
+        self.users: dict[Storage, list[Op]] = defaultdict(list)
+        for op in program.ops:
+            for storage in (*op.writes, *op.reads):
+                self.users[storage].append(op)
+
+    def around(self, wide: View) -> Region | None:
+        """Along rows or else, as when a loss skips each sequence's last row, along sequences."""
+        rows, users = wide.shape[0], self.users[wide.storage]
+        if not users or any(op.body for op in users):
+            return None  # it is in a loop already
+        shapes = [op.nest.shape or op.operands[0].shape for op in users if op.operands or op.nest.shape]
+        for batch in dict.fromkeys([rows, *(shape[0] for shape in shapes if shape)]):
+            if hint(batch) > 1 and not rows % batch:
+                steps = {wide.storage: wide.strides[0] * rows // batch}
+                if region := self._region(batch, steps):
+                    return region
+        return None
+
+    def _region(self, batch: int, steps: dict[Storage, int]) -> Region | None:
+        """None unless every op that reads one of its large tensors is in it."""
+        if (touching := self._spread(batch, steps)) is None:
+            return None
+        spans = []
+        for _, phase in itertools.groupby(sorted(touching, key=self.positions.__getitem__), _phase):
+            positions = [self.positions[op] for op in phase]
+            spans.append(self.ops[positions[0] : positions[-1] + 1])
+        admitted = {op for span in spans for op in _between(span, touching)}
+        region = grown(itertools.chain(*spans), batch, steps, admitted)
+        if not touching <= region.ops.keys():
+            return None
+        return region._replace(large=frozenset(steps.keys() & region.steps.keys()))
+
+    def _spread(self, batch: int, steps: dict[Storage, int]) -> set[Op] | None:
+        """The ops on tensors more than half as wide as the first, all of which join `steps`."""
+        (least,), pending, touching = map(hint, steps.values()), list(steps), set[Op]()
+        while pending:
+            writer, *readers = self.users[storage := pending.pop()]
+            if storage not in writer.writes or not places(writer, steps, batch):
+                continue  # it stays whole, as an input or a random mask does
+            for op in (each for each in (writer, *readers) if each not in touching):
+                if (found := places(op, steps, batch)) is None:
+                    return None
+                touching.add(op)
+                for operand, place in found.items():
+                    step = operand.strides[place.dim] * place.inner if place else 0
+                    other = operand.storage
+                    if other and other in self.users and other not in steps and 2 * hint(step) > least:
+                        steps[other] = step
+                        pending.append(other)
+        return touching
 
 
-def _around(program: Program, batch: int, seeds: dict[Storage, int], least: int) -> Region:
-    """The ops on tensors of at least so many bytes, and the smaller ones between them."""
-    made = {storage for op in program.ops for storage in op.writes if storage.nbytes >= least}
-    for _ in range(_MOST_ROUNDS):
-        region = grown(program, batch, seeds, lambda op: True)
-        needed = _needed(region, least)
-        read_whole = {
-            operand.storage: view_of(op, operand).strides[place.dim] * place.inner
-            for op in needed
-            for operand, place in region.ops[op].items()
-            if place and operand.storage in made and operand.storage not in region.steps
-        }
-        if read_whole.keys() <= seeds.keys():
-            break
-        seeds = read_whole | seeds
-    return grown(program, batch, region.steps | seeds, needed.__contains__)
+def _phase(op: Op) -> bool:
+    return op.backward
 
 
-def _needed(region: Region, least: int) -> set[Op]:
-    needed, read = set[Op](), set[tuple[Storage, bool]]()
-    for op, places in reversed(region.ops.items()):
-        large = any(
-            place and each.storage and each.storage.nbytes >= least
-            for each, place in places.items()
-        )
-        if large or any((storage, op.backward) in read for storage in op.writes):
-            needed.add(op)
-            read.update((storage, op.backward) for storage in op.reads)
-    return needed
+def _between(span: Sequence[Op], ends: Collection[Op]) -> set[Op]:
+    """These ops, and those on the way from one to another."""
+    later, made = [], set[Storage]()
+    for op in span:
+        if op in ends or not made.isdisjoint(op.reads):
+            later.append(op)
+            made.update(op.writes)
+    return set(leading_to(later, ends))
+
+
+def leading_to(ops: Sequence[Op], ends: Collection[Op]) -> Iterable[Op]:
+    """Those among the ops that are ends, or whose results the ends need, last first."""
+    needed = set[Storage]()
+    for op in reversed(ops):
+        if op in ends or not needed.isdisjoint(op.writes):
+            needed.update(op.reads)
+            yield op

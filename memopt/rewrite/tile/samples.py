@@ -10,9 +10,8 @@ from ...ir import Form, Op, Place, Places, Ref, Storage, View, hint, views_in
 from ...ir.symbolic import require, split
 
 
-def as_view(ref: Ref, shape: tuple[int, ...]) -> View:
-    assert ref.storage is not None
-    return View(ref.storage, ref.dtype, shape, ref.strides, ref.offset)
+def view_of(op: Op, operand: View | Ref) -> View:
+    return operand.view(op.nest.shape) if isinstance(operand, Ref) else operand
 
 
 def locate(view: View, step: int, batch: int) -> Place | None:
@@ -41,7 +40,7 @@ def places(op: Op, steps: Mapping[Storage, int], batch: int) -> Places | None:
         return None
     if op.form is Form.LOOP:
         refs = (ref for each in op.nest.statements for ref in (*each.inputs, each.out))
-        operands = [as_view(ref, op.nest.shape) for ref in refs if ref.storage in steps]
+        operands = [ref.view(op.nest.shape) for ref in refs if ref.storage in steps]
     else:
         operands = [v for v in views_in([op.args, op.kwargs, op.results]) if v.storage in steps]
     found = {view: locate(view, steps[view.storage], batch) for view in operands}
