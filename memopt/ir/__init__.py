@@ -7,7 +7,21 @@ shape, a stride or an offset may be symbolic; see `symbolic.py`.
 # ruff: noqa: F401
 from .formulas import Values, at_hints, varies
 from .loops import Expr, Nest, Ref, Statement
-from .op import DELIVER, END, REPEAT, RETURN, TILES, Form, Measured, Op, OpKind, Origin, Place, Places, needed_ops
+from .op import (
+    DELIVER,
+    END,
+    REPEAT,
+    RETURN,
+    TILES,
+    Form,
+    Measured,
+    Op,
+    OpKind,
+    Origin,
+    Place,
+    Places,
+    needed_ops,
+)
 from .program import SNAPSHOT_BYTES, Deferral, Pattern, Program, Receiver
 from .schedule import Buffer, Instruction, Lifetime, Schedule, live_bytes
 from .storage import Storage, View, Window, map_views, views_in

@@ -135,6 +135,8 @@ class Op:
             stored = [new.target for old, new in pairs if old.target in self.writes]
             return self.with_nest(Nest(self.nest.shape, tuple(new for _, new in pairs)), stored)
         args, kwargs, results = map_views((self.args, dict(self.kwargs), self.results), change)
+        old, new = views_in([self.args, self.results]), views_in([args, results])
+        now = {before.storage: after.storage for before, after in zip(old, new)}
         return replace(
             self,
             args=tuple(args),
@@ -142,7 +144,7 @@ class Op:
             results=tuple(results),
             reads=tuple(dict.fromkeys(view.storage for view in views_in([args, kwargs]))),
             writes=tuple(view.storage for view in views_in(results)),
-            reuses=(),
+            reuses=tuple((now[result], now[source]) for result, source in self.reuses),
         )
 
     def at_hints(self) -> Op:

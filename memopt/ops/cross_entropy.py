@@ -17,9 +17,11 @@ from .base.kinds import kernel_kind, leading
 from .base.registry import rule
 from .base.terms import Term, apply, index, integer, raw, rounded, term, where
 from .copies import Cast, before_widening
+from .matmul import shared_weights
 
 aten = torch.ops.aten
 WIDE = 256  # columns
+_WORTH_A_COPY = 16  # times as wide as its input: a head, and not the inside of an MLP
 _NONE, _MEAN = 0, 1  # ATen's numbers for reductions
 
 
@@ -49,6 +51,18 @@ def _as_matrix(b: Builder, x: View, dim: int) -> View | None:
     if len(x.shape) == 2:
         return x
     return views.reshaped(x, (-1, x.shape[-1])) if hint(x.shape[-1]) >= WIDE else None
+
+
+@rule(aten.bmm.default)
+def logits_of_sliced_rows(b: Builder, node: fx.Node, left: View, right: View) -> View | None:
+    """`matmul` expands frozen weights if the rows have gaps. Without those they can be tiled."""
+    if right.strides[0] or hint(right.shape[2]) < _WORTH_A_COPY * hint(right.shape[1]):
+        return None
+    if not b.can_fuse(left, right):
+        return None
+    if views.reshaped(left, (-1, left.shape[2])) is None:
+        left = b.in_layout(left, layouts.dense(left.shape))
+    return shared_weights(b, node, left, right)
 
 
 @rule(aten._log_softmax.default)
@@ -111,11 +125,51 @@ def nll_loss_backward(b: Builder, node: fx.Node, g: View, x: View, target: View,
         return None
     share = -term(g) / count if reduction == _MEAN else -term(g)
     rows = b.map(_weighted(b, share, target, weight, ignored), x.dtype, target.shape)
-    rows, target = (views.along(each, [0], 2) for each in (rows, target))
-    out = b.new(x.shape, x.dtype)
+    return _one_hot(b, views.along(rows, [0], 2), views.along(target, [0], 2), x)
+
+
+def _one_hot(b: Builder, rows: View, target: View, like: View) -> View:
+    out = b.new(like.shape, like.dtype)
     b.assign((out, where(apply("eq", index(1), raw(target)), rows, 0)))
     b.note(out, _OneHot(rows))
     return out
+
+
+def _gather(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return logits.gather(1, target[:, None])[:, 0]
+
+
+_GATHER = OpKind(Form.ALLOCATES, _gather, access=leading(2))
+
+
+def _one_in_each_row(x: View, target: View) -> bool:
+    return target.shape == (*x.shape[:-1], 1) and target.dtype == torch.int64
+
+
+@rule(aten.gather.default)
+def log_probabilities(b: Builder, node: fx.Node, x: View, dim: int, target: View, **_: Any) -> Any:
+    matrix = _as_matrix(b, x, dim)
+    if not (matrix and _one_in_each_row(x, target) and (softmax := b.fact(_LogSoftmax, matrix))):
+        return None
+    logits, top, rest = softmax
+    args = logits, b.reshape(target, top.shape)
+    picked = b.call(_GATHER, args, b.new(top.shape, logits.dtype))
+    out = b.map(term(picked) - top - rest, x.dtype)
+    return views.restride(out, target.shape, layouts.dense(target.shape))
+
+
+@rule(aten.scatter_add.default)
+def gather_backward(b: Builder, node: fx.Node, x: View, dim: int, target: View, g: View) -> Any:
+    """Only if `gather` has checked the indices, as one that is out of range would go unnoticed."""
+    zeros, _, indices, _ = node.args
+    checked = any(user.target is aten.gather.default for user in indices.users)  # type: ignore[union-attr]
+    if not (b.backward and checked and getattr(zeros, "target", None) is aten.new_zeros.default):
+        return None
+    matrix = _as_matrix(b, x, dim)
+    if not (matrix and _one_in_each_row(x, target) and g.shape == target.shape):
+        return None
+    rows, target = (b.reshape(each, (matrix.shape[0], 1)) for each in (g, target))
+    return views.restride(_one_hot(b, rows, target, matrix), x.shape, layouts.dense(x.shape))
 
 
 @rule(aten._log_softmax_backward_data.default)

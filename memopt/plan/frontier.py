@@ -20,7 +20,7 @@ _INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat reco
 
 class Frontier:
     def __init__(self, rounds: Iterable[Sequence[Problem]], policy: Policy, whole: bool) -> None:
-        """The problems are forms of one program. Unless it is `whole`, saving little comes first."""
+        """These are forms of one program. Unless it is `whole`, saving little comes first."""
         first = next(later := iter(rounds))
         self.problem, self.policy, self.whole = first[0], policy, whole
         self.interrupted = False
@@ -34,7 +34,9 @@ class Frontier:
         trains = bool(self.problem.program.tangents)
         slowdown = search.SLOWEST if trains else _INFERENCE_SLOWDOWN
         for forms in rounds:
-            searches = (search.frontier(each, trains and not self.whole, slowdown) for each in forms)
+            searches = (
+                search.frontier(each, trains and not self.whole, slowdown) for each in forms
+            )
             for point in heapq.merge(*searches, key=lambda point: point.seconds):
                 if self._points and point.seconds > search.SLOWEST * self._points[0].seconds:
                     if len(forms) == 1 and not point.drops - search.required_drops(point.problem):

@@ -241,7 +241,9 @@ class InstructionWriter:
             self.lines.append(f"for trip in range({self.number(op.args[0])}):")
             self.loop_start = len(self.lines)
         elif op.form is Form.ENDS:
-            self.lines[self.loop_start :] = [f"    {line}" for line in self.lines[self.loop_start :]]
+            self.lines[self.loop_start :] = [
+                f"    {line}" for line in self.lines[self.loop_start :]
+            ]
             self.lines.append("")
         elif op.form is Form.ALLOCATES:
             self.allocating_call()

@@ -97,8 +97,10 @@ def _linear_results(ops: Sequence[Op], tangent: View) -> set[Storage] | None:
                 return None
             linear.update([each.target] if loads else [])
         if op.form is not Form.LOOP and not linear.isdisjoint(op.reads):
-            factors = [view.storage in linear for view in op.operands[:-1]]
-            if not (op.form is Form.FILLS and op.kind.uses_cublas and sorted(factors) == [0, 1]):
+            if not (op.form is Form.FILLS and op.kind.uses_cublas):
+                return None
+            *addend, left, right = (view.storage in linear for view in op.operands[:-1])
+            if left == right or not all(addend):
                 return None
             linear.update(op.writes)
         if any(view.storage in linear and not _is_roomy(view.dtype) for view in _results(op)):

@@ -55,7 +55,7 @@ def _rounds(
     if not program.tangents and (region := regions.independent_samples(program)):
         lengths = (-(-hint(region.batch) // parts) for parts in _INFERENCE_PARTS)
         for length in dict.fromkeys(lengths):
-            yield list(filter(None, [region.ops and rolled(program, region, length)]))
+            yield list(filter(None, [rolled(program, region, length)]))
         if hint(region.batch) >= _ENOUGH_SAMPLES:
             return
     finer = [each for each in _FINE if heads and _largest(program) >= each.parts * _SMALLEST_TILE]

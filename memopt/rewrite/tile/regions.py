@@ -68,4 +68,5 @@ def independent_samples(program: Program) -> Region | None:
         for view in seeds
         if view.shape[0] > 1 and view.strides[0]
     ]
+    regions = [region for region in regions if region.ops]
     return max(regions, key=lambda region: sum(s.nbytes for s in region.steps), default=None)

@@ -223,9 +223,9 @@ class _Body:
 
         piece = op.with_views(change)
         if op.form is Form.LOOP:
-            ref, place = next(pair for pair in places.items() if pair[1])
+            along = next((view, place) for view, place in places.items() if place)
             piece = dataclasses.replace(
-                piece, nest=piece.nest._replace(shape=self.narrowed(ref, place).shape)
+                piece, nest=piece.nest._replace(shape=self.narrowed(*along).shape)
             )
         if in_place:
             return [into_total(piece, self.tile.adds)]

@@ -59,7 +59,9 @@ class Regions:
         rows, users = wide.shape[0], self.users[wide.storage]
         if not users or any(op.body for op in users):
             return None  # it is in a loop already
-        shapes = [op.nest.shape or op.operands[0].shape for op in users if op.operands or op.nest.shape]
+        shapes = [
+            op.nest.shape or op.operands[0].shape for op in users if op.operands or op.nest.shape
+        ]
         for batch in dict.fromkeys([rows, *(shape[0] for shape in shapes if shape)]):
             if hint(batch) > 1 and not rows % batch:
                 steps = {wide.storage: wide.strides[0] * rows // batch}
@@ -95,7 +97,12 @@ class Regions:
                 for operand, place in found.items():
                     step = operand.strides[place.dim] * place.inner if place else 0
                     other = operand.storage
-                    if other and other in self.users and other not in steps and 2 * hint(step) > least:
+                    if (
+                        other
+                        and other in self.users
+                        and other not in steps
+                        and 2 * hint(step) > least
+                    ):
                         steps[other] = step
                         pending.append(other)
         return touching
