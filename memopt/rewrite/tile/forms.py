@@ -54,8 +54,10 @@ def _rounds(
         yield []
     if not program.tangents and (region := regions.independent_samples(program)):
         lengths = (-(-hint(region.batch) // parts) for parts in _INFERENCE_PARTS)
+        leaner = regions.with_constants(program, region)
+        both = [region, leaner][: 1 + (leaner.ops != region.ops)]
         for length in dict.fromkeys(lengths):
-            yield list(filter(None, [rolled(program, region, length)]))
+            yield list(filter(None, (rolled(program, each, length) for each in both)))
         if hint(region.batch) >= _ENOUGH_SAMPLES:
             return
     finer = [each for each in _FINE if heads and _largest(program) >= each.parts * _SMALLEST_TILE]

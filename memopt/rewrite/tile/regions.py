@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ...ir import Op, Places, Program, Storage
 from .samples import places, view_of
 
+_WORTH_REPEATING = 1 / 128  # of all constants' bytes
+
 
 class Region(NamedTuple):
     batch: int
@@ -70,3 +72,28 @@ def independent_samples(program: Program) -> Region | None:
     ]
     regions = [region for region in regions if region.ops]
     return max(regions, key=lambda region: sum(s.nbytes for s in region.steps), default=None)
+
+
+def with_constants(program: Program, region: Region) -> Region:
+    """With the ops that make its large constants, such as casts of weights.
+
+    Each tile then makes those again, and they need not all be held at once.
+    """
+    steady = {view.storage for view in program.inputs} - program.mutated
+    makers = []
+    for op in program.ops:
+        pure = op.kind.recomputable and not op.effect
+        if pure and op not in region.ops and steady.issuperset(op.reads):
+            makers.append(op)
+            steady.update(op.writes)
+    whole = {operand.storage for found in region.ops.values() for operand in found}
+    whole.update(view.storage for view in program.outputs)
+    sizes = {op: sum(storage.nbytes for storage in op.writes) for op in makers}
+    least, added = _WORTH_REPEATING * sum(sizes.values()), set[Op]()
+    for op in reversed(program.ops):
+        if op in sizes and sizes[op] >= least and whole.isdisjoint(op.writes):
+            added.add(op)
+        elif op not in region.ops:
+            whole.update(op.reads)
+    ops = {op: region.ops.get(op, {}) for op in program.ops if op in region.ops or op in added}
+    return region._replace(ops=ops)

@@ -112,7 +112,9 @@ class _Loop:
             if storage not in region.steps:
                 flat, dtype = storage.flat(view.dtype), accumulator(view.dtype)
                 self.totals[storage] = flat if dtype is view.dtype else b.like(flat, dtype)
-        self.inner = {s for op in self.members for s in op.writes if s in region.steps}
+        self.inner = {
+            s for op in self.members for s in op.writes if s in region.steps or not region.ops[op]
+        }
 
     def can_fill(self) -> bool:
         """Whether each sample's part of each result lies in one piece."""
@@ -222,7 +224,7 @@ class _Body:
             return self.piece(view, place) if is_inner else self.outer(view, place)
 
         piece = op.with_views(change)
-        if op.form is Form.LOOP:
+        if op.form is Form.LOOP and places:
             along = next((view, place) for view, place in places.items() if place)
             piece = dataclasses.replace(
                 piece, nest=piece.nest._replace(shape=self.narrowed(*along).shape)
