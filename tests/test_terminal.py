@@ -1,10 +1,9 @@
-"""The progress display, in a terminal and in a log."""
-
-import sys
+"""The progress bar, in a terminal and in a log."""
 
 import pytest
+from torch.utils.data import DataLoader
 
-from memopt.terminal import progress
+from memopt.terminal import tracked
 
 
 @pytest.fixture
@@ -14,32 +13,29 @@ def terminal(monkeypatch):
 
 
 def described_steps(**options):
-    """Take three steps, and return those that were asked for a description."""
-    asked = []
-    with progress("Title", 3, **options) as advance:
-        for done in (1, 2, 3):
-            advance(done, lambda done=done: asked.append(done) or f"step {done}")
+    """Take three steps, and return those after which a description was asked for."""
+    taken, asked = [], []
+
+    def describe():
+        asked.append(taken[-1])
+        return f"step {taken[-1]}"
+
+    for step in tracked(DataLoader([1, 2, 3], None), "Title", describe, **options):
+        taken.append(step)
+    assert taken == [1, 2, 3]
     return asked
 
 
-@pytest.mark.parametrize(
-    ("plain", "expected"),
-    [("", ""), ("{}\n", "step 1\nstep 2\nstep 3\n"), ("\r{}", "\rstep 1\rstep 2\rstep 3\n")],
-)
-@pytest.mark.parametrize("where", ["a log", "a terminal without rich"])
-def test_plain_lines(request, capsys, monkeypatch, where, plain, expected):
+@pytest.mark.parametrize("where", ["a log", "another rank's terminal"])
+def test_nothing_is_drawn(request, capsys, where):
     if where != "a log":
         request.getfixturevalue("terminal")
-        monkeypatch.setitem(sys.modules, "rich", None)
-    assert bool(described_steps(plain=plain)) == bool(plain)
-    assert capsys.readouterr() == ("", expected)
+    assert not described_steps(shown=where == "a log")
+    assert capsys.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize(("spinner", "drawn"), [(False, [1]), (True, [1, 2, 3])])
-def test_a_bar_is_redrawn_seldom_and_a_spinner_at_each_step(
-    terminal, capsys, monkeypatch, spinner, drawn
-):
+def test_a_bar_is_redrawn_seldom(terminal, capsys, monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: 100.0)
-    assert described_steps(plain="plain", spinner=spinner) == drawn
+    assert described_steps() == [1]
     out, err = capsys.readouterr()
-    assert not out and "plain" not in err and f"step {drawn[-1]}" in err
+    assert not out and "Title" in err and "step 1" in err

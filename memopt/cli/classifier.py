@@ -20,7 +20,7 @@ from ..resnet.loading import load_network
 from ..resnet.options import from_record
 from ..resnet.placement import place
 from ..resnet.recipes import RECIPES, Preprocess
-from ..terminal import notice, progress
+from ..terminal import notice, tracked
 
 
 def find_images(locations: Sequence[str]) -> Listing:
@@ -77,16 +77,14 @@ class Classifier:
         readable: list[Path] = []
 
         def pixels() -> Iterator[Tensor]:
-            with progress("Images", len(paths)) as advance:
-                for done, (path, crop) in enumerate(zip(paths, crops), 1):
-                    advance(done, lambda: "")
-                    if not isinstance(crop, str):
-                        readable.append(path)
-                        yield crop
-                    elif len(paths) == 1:
-                        raise BadInput(f"None of the images is readable: {crop}.")
-                    else:
-                        notice(f"skipped {crop}")
+            for crop, path in zip(tracked(crops, "Images"), paths):
+                if not isinstance(crop, str):
+                    readable.append(path)
+                    yield crop
+                elif len(paths) == 1:
+                    raise BadInput(f"None of the images is readable: {crop}.")
+                else:
+                    notice(f"skipped {crop}")
             if not readable:
                 raise BadInput("None of the images is readable.")
 

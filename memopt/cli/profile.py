@@ -1,6 +1,7 @@
 """`memopt profile`."""
 
 import argparse
+import sys
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from ..report.profiling import Profiler
 from ..report.report import WRITERS, write
 from ..report.request import Request
 from ..sizes import parse_shape
-from ..terminal import progress
 from . import catalog
 from .flags import budget, check_output
 
@@ -90,6 +90,10 @@ def _device(text: str) -> torch.device:
     return torch.device(name)
 
 
+def _announce(stage: str) -> None:
+    print(f"{stage} ...", file=sys.stderr, flush=True)
+
+
 def run(args: argparse.Namespace) -> None:
     files = {suffix: path for suffix in WRITERS if (path := getattr(args, suffix))}
     for path in files.values():
@@ -101,8 +105,7 @@ def run(args: argparse.Namespace) -> None:
     options = asdict(Options(budget=args.budget, sharing=args.sharing, offload=offload))
     options["mode"] = "inference" if args.inference else "training"
     device = args.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    autocast = torch.autocast(device.type, _PRECISIONS.get(args.amp), enabled=bool(args.amp))
-    with progress(plain="{} ...\n", spinner=True) as advance, autocast:
+    with torch.autocast(device.type, _PRECISIONS.get(args.amp), enabled=bool(args.amp)):
         model, side = catalog.build(args.model)
         try:
             model.to(device)
@@ -114,8 +117,7 @@ def run(args: argparse.Namespace) -> None:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         request = Request(model, shapes or [(_BATCH, 3, side, side)], **options)
         optimizer = _OPTIMIZERS.get(args.optimizer)
-        profiler = Profiler(request, optimizer, args.measure, lambda text: advance(0, lambda: text))
-        report = profiler.report(args.model)
+        report = Profiler(request, optimizer, args.measure, _announce).report(args.model)
     try:
         for suffix, path in files.items():
             write(report, suffix, path)

@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .. import streams, terminal
+from .. import streams
 from ..errors import BadInput
 from .affine import Coefficients
 from .gpu import GPU
@@ -65,24 +66,23 @@ def extract(
     results = ResultRows(out, data, 0 if reader is None else reader.total)
     if reader is None:
         return results.result()
-    with _evaluating(model), torch.no_grad(), _reporting(progress, reader.total) as report:
+    report = _print_count if progress is True else progress
+    with _evaluating(model), torch.no_grad():
         pipeline = _Pipeline(model, reader, results, int(batch_size), scale, shift)
         try:
             for _ in pipeline.run():
-                report(results.count, reader.total)
+                if report:
+                    report(results.count, reader.total)
         finally:
             pipeline.drain()
+            if progress is True:
+                print(file=sys.stderr)
     return results.result()
 
 
-@contextlib.contextmanager
-def _reporting(progress: bool | Progress | None, total: int | None) -> Iterator[Progress]:
-    if progress is not True:
-        yield progress or (lambda done, total: None)
-        return
+def _print_count(done: int, total: int | None) -> None:
     unit = "samples" if total is None else f"of {total:,} samples"
-    with terminal.progress(total=total, plain="\r{}") as advance:
-        yield lambda done, _: advance(done, lambda: f"{done:,} {unit}")
+    print(f"\r{done:,} {unit}", end="", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from ...devices import copy_
 from ...errors import BadInput
-from ...terminal import notice, progress
+from ...terminal import notice, tracked
 from ..api import optimize, saves_memory
 from ..checkpoint import Weights
 from ..criterion import make_criterion
@@ -132,18 +132,16 @@ class Trainer:
         self, title: str, batches: DataLoader[Batch | None], figures: Callable[[], dict[str, Any]]
     ) -> Iterator[Batch]:
         """The batches, under a progress bar. Each unreadable image is named once."""
-        bar = progress(title, len(batches)) if self.world.leads else nullcontext(lambda *_: None)
-        with bar as advance:
-            for done, batch in enumerate(batches, 1):
-                if batch is None:
-                    raise BadInput("None of the training images is readable.")
-                for reason in batch.unreadable:
-                    if reason not in self._named:
-                        notice(f"skipped {reason}")
-                    self._named.add(reason)
-                self._skipped.update(batch.unreadable)
-                yield batch
-                advance(done, lambda: describe(figures(), " "))
+        shown = self.world.leads
+        for batch in tracked(batches, title, lambda: describe(figures(), " "), shown=shown):
+            if batch is None:
+                raise BadInput("None of the training images is readable.")
+            for reason in batch.unreadable:
+                if reason not in self._named:
+                    notice(f"skipped {reason}")
+                self._named.add(reason)
+            self._skipped.update(batch.unreadable)
+            yield batch
 
     def _empty_images(self, shape: tuple[int, ...]) -> Tensor:
         dtype = torch.float64 if self.options.precision == "double" else torch.float32
