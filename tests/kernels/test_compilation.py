@@ -29,7 +29,7 @@ def everything(conv, norm, layer_norm, head, x, target):
     return F.cross_entropy(head(y.mean((1, 2))[target]).float(), target)
 
 
-def compile_all(architecture):
+def compile_all():
     parts = (
         nn.Conv2d(8, 16, 3, padding=1),
         nn.BatchNorm2d(16),
@@ -38,9 +38,12 @@ def compile_all(architecture):
     )
     inputs = torch.zeros(32, 8, 32, 32, dtype=torch.bfloat16), torch.zeros(32, dtype=torch.int64)
     model = memopt.optimize(Lambda(everything, *parts).bfloat16(), example_inputs=inputs)
-    if architecture == 90:  # with symbolic sizes
-        model(torch.zeros(24, 8, 28, 36, dtype=torch.bfloat16), torch.zeros(24, dtype=torch.int64))
-    plan = memopt.status(model).plans[-1]
+    compile_plan(memopt.status(model).plans[-1], 80)
+    model(torch.zeros(24, 8, 28, 36, dtype=torch.bfloat16), torch.zeros(24, dtype=torch.int64))
+    compile_plan(memopt.status(model).plans[-1], 90)  # with symbolic sizes
+
+
+def compile_plan(plan, architecture):
     assert plan.schedule.program.symbolic == (architecture == 90)
     ops = [step.op for step in plan.schedule.instructions]
     kernels = [op.kind.run(op)[0] for op in ops if op.form in (Form.LOOP, Form.KERNEL)]
@@ -69,17 +72,12 @@ def fit_the_widest_norm_in_a_consumer_card():
     assert launch.compile_for(op.kind.run(op)[0].launch(), 86).metadata.shared <= 99 << 10
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_kernels_compile(architecture):
+def test_kernels_compile():
     tests = pathlib.Path(__file__).parents[1]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(tests), str(tests.parent)])
-    done = subprocess.run(
-        [sys.executable, __file__, str(architecture)],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, __file__]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
@@ -96,6 +94,5 @@ def test_a_smaller_batch_and_another_width_reuse_the_compiled_kernels():
 
 
 if __name__ == "__main__":
-    compile_all(int(sys.argv[1]))
-    if sys.argv[1] == "80":
-        fit_the_widest_norm_in_a_consumer_card()
+    compile_all()
+    fit_the_widest_norm_in_a_consumer_card()
