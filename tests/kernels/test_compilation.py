@@ -5,7 +5,6 @@ import pathlib
 import subprocess
 import sys
 
-import pytest
 import torch
 from compare import Lambda
 from torch import nn
