@@ -127,9 +127,14 @@ def guard_on(
 def give_way_to_fixed(history: History) -> None:
     """Inside a backend: Dynamo tries the newest variant first, so this one would take all calls."""
 
+    def passes(matches: Callable[[Locals], bool], values: Locals) -> bool:
+        # Guards run with `__torch_function__` turned off, which these would take for a change.
+        with torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
+            return matches(values)
+
     def make(builder: Any) -> Callable[[Locals], bool]:
         # One that would serve this call is no longer in Dynamo's cache.
-        fixed = [matches for matches in history.fixed if not matches(builder.scope["L"])]
-        return lambda values: not any(matches(values) for matches in fixed)
+        fixed = [each for each in history.fixed if not passes(each, builder.scope["L"])]
+        return lambda values: not any(passes(each, values) for each in fixed)
 
     _add_guard(make, "no variant with fixed sizes serves the call")

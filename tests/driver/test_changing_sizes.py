@@ -9,6 +9,7 @@ import sys
 import tracemalloc
 import warnings
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from torch.nn import functional as F
 
 import memopt
 from memopt.driver import limit
+from memopt.driver.runner import Runner
 from memopt.kernels import launch
 
 
@@ -203,6 +205,10 @@ def test_a_recurring_size_earns_a_fixed_plan_and_the_first_keeps_its_own(pair, w
         twins.step((rows, 6))
     assert sorted(each.program.symbolic for each in runners(twins.optimized)) == [0, 0, 1]
     assert (work["captures"], work["programs"]) == (2, 3)
+    for rows, is_open in ((9, False), (7, False), (6, True)):
+        with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
+            twins.step((rows, 6))
+        assert run.call_args.args[0].program.symbolic == is_open
 
 
 @pytest.mark.may_fall_back
