@@ -6,12 +6,9 @@ medians, their ratios and the card are in each benchmark's `extra_info`, and `-s
 pytest -s bench/test_devices.py -k pool   # only memopt's threads; small, without a GPU
 """
 
-import contextlib
 import functools
 import gc
 import statistics
-import subprocess
-import sys
 import time
 from unittest import mock
 
@@ -22,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import memopt
-from memopt.devices import copy_, extract, host_copy, readers, staging
+from memopt.devices import copy_, extract, readers
 from memopt.report.meter import device_name
 
 CUDA = torch.cuda.is_available()
@@ -203,76 +200,6 @@ def test_extract_pool(benchmark, kind):
     errors = {name: np.abs(peer() - expected).max() for name, peer in peers.items()}
     compare(benchmark, ours, peers, rounds=5, warmup_rounds=0)
     assert max(errors.values()) <= 0.01 * np.abs(expected).max(), errors  # TF32's rounding
-
-
-@contextlib.contextmanager
-def busy_cores(count):
-    """Processes that each keep a core busy, as a loader's workers do."""
-    spin = "import time\nend = time.time() + 60\nwhile time.time() < end: pass"
-    with contextlib.ExitStack() as stack:
-        for _ in range(count):
-            process = stack.enter_context(subprocess.Popen([sys.executable, "-S", "-c", spin]))
-            stack.callback(process.kill)
-        yield
-
-
-def send(dst, src):
-    dst.copy_(src, non_blocking=True)
-
-
-def host_copy_peers(direction, pairs):
-    """PyTorch's own ways to copy each (dst, src) between pageable memory and the GPU."""
-
-    def plain():
-        for dst, src in pairs:
-            send(dst, src)
-
-    def pinning():
-        for dst, src in pairs:
-            send(dst, src.pin_memory() if CUDA else src)
-
-    def loading():
-        loader = DataLoader([src for _, src in pairs], None, pin_memory=CUDA)
-        for (dst, _), src in zip(pairs, loader):
-            send(dst, src)
-
-    def landing():
-        pinned = [src.to("cpu", non_blocking=True) for _, src in pairs]
-        wait()
-        for (dst, _), src in zip(pairs, pinned):
-            dst.copy_(src)
-
-    if direction == "download":
-        return {"Tensor.copy_": plain, "through pinned memory": landing}
-    return {"Tensor.copy_": plain, "pin_memory()": pinning, "DataLoader(pin_memory=True)": loading}
-
-
-@pytest.mark.parametrize("host", ["idle", "busy"])
-@pytest.mark.parametrize("direction", ["upload", "download"])
-def test_host_copy_pool(benchmark, direction, host):
-    """Staging, as `copy_` does it for batches of 32 pageable fp32 images, and its peers."""
-    upload, shape = direction == "upload", (32, 3, 224, 224) if CUDA else (4, 3, 224, 224)
-    sources = [torch.rand(shape, device="cpu" if upload else DEVICE) for _ in range(6)]
-    pairs = [(torch.zeros(shape, device=DEVICE if upload else "cpu"), src) for src in sources]
-
-    def ours():
-        for dst, src in pairs:
-            getattr(staging, direction)(dst, src, [], F32, send)
-
-    def without_threads():
-        with mock.patch.object(staging, "copy_in_parallel", torch.Tensor.copy_):
-            ours()
-
-    peers = {"staging without threads": without_threads} | host_copy_peers(direction, pairs)
-    for copy in (ours, *peers.values()):
-        for dst, _ in pairs:
-            dst.zero_()
-        copy()
-        wait()
-        assert all(torch.equal(dst.to(DEVICE), src.to(DEVICE)) for dst, src in pairs)
-    host_copy._race.cache_clear()  # or it would start from what the last case found
-    with busy_cores(0 if host == "idle" else 4 if CUDA else 1):
-        compare(benchmark, ours, peers, rounds=7)
 
 
 # The source's dtype and layout, and the destination's dtype.

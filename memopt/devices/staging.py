@@ -13,7 +13,6 @@ import torch
 
 from .. import streams
 from .addresses import layout
-from .host_copy import copy_in_parallel
 
 SLOT_BYTES = 8 << 20
 SLOTS = 3
@@ -87,7 +86,7 @@ def upload(
     with _lease(dst.device) as ring:
         for piece, (target, *rest) in _pieces(src, [dst, *operands], SLOT_BYTES // wire.itemsize):
             slot = _next(ring)
-            send(target, copy_in_parallel(slot.like(piece, wire), piece), *rest)
+            send(target, slot.like(piece, wire).copy_(piece), *rest)
             slot.fence.set(stream)
 
 
@@ -101,7 +100,7 @@ def download(
     def land() -> None:
         piece, slot = arriving.popleft()
         slot.fence.wait()
-        copy_in_parallel(piece, slot.like(piece, wire))
+        piece.copy_(slot.like(piece, wire))
 
     with _lease(src.device) as ring:
         for piece, sources in _pieces(dst, [src, *operands], SLOT_BYTES // wire.itemsize):
