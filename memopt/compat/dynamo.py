@@ -123,6 +123,18 @@ def _worth_unrolling(layers: torch.nn.Sequential) -> bool:
     return torch.is_grad_enabled() or any(k.__module__.startswith("torch.nn.") for k in stock)
 
 
+_skipped = weakref.WeakKeyDictionary[types.CodeType, bool]()
+
+
+def _is_skipped(code: types.CodeType) -> bool:
+    """By Dynamo's own rules. Asking takes longer than most of the code between graphs."""
+    from torch._dynamo import trace_rules
+
+    if code not in _skipped:
+        _skipped[code] = trace_rules.check(code)
+    return _skipped[code]
+
+
 def _is_autograd_forward(frame: Any) -> bool:
     code = frame.f_code
     first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
@@ -147,13 +159,11 @@ class _FrameHook:
         stock._torchdynamo_orig_backend = self.convert
 
     def __call__(self, frame: Any, *state: Any) -> Any:
-        from torch._dynamo import trace_rules
-
         code, judge = frame.f_code, self.judge()
         container = is_container(code)
         if code.co_filename.startswith(_OPTIMIZERS):  # Dynamo would rewrite their state
             return _as_it_is(Verdict.RUN_ALL)
-        if not container and trace_rules.check(code):
+        if not container and _is_skipped(code):
             if code.co_name == "forward" and code.co_filename.startswith(_LAYERS):
                 layer = frame.f_locals.get("self")
                 if isinstance(layer, torch.nn.Module):

@@ -73,11 +73,20 @@ def _quick(candidates: Candidates, slowdown: float) -> StepPlan:
     saving = whole.peak_bytes - spilled.peak_bytes
     share = 0.25 if candidates.cuda_graphs else 0.03  # those need fixed addresses
     worthwhile = saving > max(_WORTH_SPILLING, share * whole.peak_bytes) and not _fragments(spilled)
+    if len(whole.plans) > 1 and not candidates.cuda_graphs:
+        worthwhile |= _reserved(spilled) < 0.9 * _reserved(whole)
     rescues = whole.peak_bytes > eager_peak >= spilled.peak_bytes and saving > _WORTH_SPILLING / 16
     plan = spilled if worthwhile or rescues else whole
     if plan.peak_bytes > 1.01 * eager_peak + _WORTH_SPILLING / 16:
         return _within(candidates, eager_peak) or min(plan, spilled, key=lambda p: p.peak_bytes)
     return plan
+
+
+def _reserved(step: StepPlan) -> int:
+    """One graph's arena stays reserved, and unused, while the others run."""
+    before = itertools.accumulate((plan.saved_bytes() for plan in step.plans), initial=0)
+    beside = (n + p.peak_bytes - p.arena_bytes + p.waste_bytes for n, p in zip(before, step.plans))
+    return max(beside) + max(plan.arena_bytes for plan in step.plans)
 
 
 def _layouts_within(candidates: Candidates, candidate: Candidate, limit: int) -> Iterator[StepPlan]:

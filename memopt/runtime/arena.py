@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from .. import compat
+from . import lodgers
 from .cuda_driver import new_stream
 
 _SMALL = 16 << 20  # an arena this small does no harm among ordinary blocks
@@ -69,6 +70,7 @@ def lease(nbytes: int, device: torch.device, beside: Sequence[int] = ()) -> torc
         shelf = _shelf(device)
         if shelf.make_room((nbytes, sum(beside)), device) and beside and shelf.usable:
             _reserve(beside, nbytes, device)
+            lodgers.evict_after_first_steps()
         with torch.cuda.stream(shelf.stream if shelf.usable else None):
             return torch.empty(nbytes, dtype=torch.uint8, device=device)
 

@@ -29,7 +29,8 @@ def assert_follows_eager(train, eager, device, *, budget, steps, rows, tolerance
         peaks.append(peak_bytes(lambda each=each: train(each, 1, rows), device))
     # The data and the optimizer come on top of both, so it is the saving that is compared.
     step = memopt.status(model).plans[-1].eager_peak_bytes
-    assert peaks[1] - peaks[0] >= (0.97 - budget) * step and step >= 0.75 * peaks[1]
+    assert peaks[1] - peaks[0] >= (0.97 - budget) * step
+    assert step >= 0.75 * peaks[1] or peaks[0] <= budget * peaks[1]  # `step` has no workspaces
     assert_planned(model)
 
 

@@ -1,0 +1,25 @@
+"""Storages on memory that PyTorch did not allocate, and moving tensors to other memory."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+storage_at = torch._C._construct_storage_from_data_pointer  # an address, a device and bytes
+
+
+def flat(memory: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+
+
+def move(views: Sequence[torch.Tensor], empty_like: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    """Give these views of one storage other memory. Not if anything else views it too."""
+    old = views[0].untyped_storage()
+    if torch._C._storage_Use_Count(old._cdata) > len(views) + 1:
+        return False
+    with torch.inference_mode(False), torch.no_grad():
+        source = flat(old)
+        memory = empty_like(source).copy_(source).untyped_storage()
+        for each in views:
+            geometry = each.storage_offset(), each.shape, each.stride()
+            each.data = torch.empty(0, dtype=each.dtype, device=old.device).set_(memory, *geometry)
+    return True
