@@ -7,17 +7,20 @@ traced again, as Dynamo would.
 """
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
+from torch.nn import functional
 
 from .patching import replaced
 from .tensors import leaves
 
 _REGION = "memopt_checkpoint"
+_ONCE = "memopt_once"  # a norm's own step, in case regions are nested
 _DETACHING = ("detach", "_get_data_attr")
 
 
@@ -41,6 +44,26 @@ def _nodes_in(variable: Any) -> list[fx.Node]:
     """Of a tensor, or of the tensors that a tuple holds."""
     items = variable.items if isinstance(getattr(variable, "items", None), list) else [variable]
     return [each.as_proxy().node for each in items if each.is_tensor()]
+
+
+def _count_again(region: list[fx.Node], reentrant: bool) -> None:
+    """Eager's backward runs the region again, and so puts the batch in the statistics once more.
+
+    Unless it is reentrant, that run stops after the last operator of its own that has a gradient.
+    """
+    counted = (reentrant or not region_of(node) for node in region)
+    trained = [at for at, own in enumerate(counted) if own and _needs_gradient(region[at])]
+    for node in region[: len(region) if reentrant else trained[-1] + 1] if trained else ():
+        if node.target in (functional.batch_norm, functional.instance_norm):
+            given = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+            given.apply_defaults()
+            momentum = given.arguments["momentum"]
+            if isinstance(momentum, float):
+                once = node.meta.setdefault(_ONCE, momentum)
+                given.arguments["momentum"] = momentum + once * (1 - momentum)
+                node.args, node.kwargs = given.args, given.kwargs
+        elif node.target == "add_" and "num_batches_tracked" in str(node.args[0]):
+            node.update_arg(1, node.args[1] + node.meta.setdefault(_ONCE, node.args[1]))  # type: ignore[operator]
 
 
 class _Trace:
@@ -95,11 +118,12 @@ def checkpoints_as_calls() -> Iterator[None]:
                 torch._dynamo.exc.unimplemented(gb_type=says, context="", explanation="", hints=[])
         before = set(graph.nodes)
         result, number = args[0].call_function(tx, list(args[1:]), keywords), next(trace.numbers)
-        inside = {node for node in graph.nodes if node not in before and node.op != "placeholder"}
+        inside = [node for node in graph.nodes if node not in before and node.op != "placeholder"]
+        _count_again(inside, reentrant)
         for node in inside:
             node.meta["custom"] = node.meta.get("custom", {}) | {_REGION: number}
         if reentrant:
-            trace.sealed.append((inside, _nodes_in(result)))
+            trace.sealed.append((set(inside), _nodes_in(result)))
         return result
 
     def method(tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:

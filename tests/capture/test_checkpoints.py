@@ -1,6 +1,7 @@
 """The model's own `checkpoint` regions are part of one graph, unless that could be noticed."""
 
 import copy
+import functools
 import warnings
 
 import pytest
@@ -97,3 +98,22 @@ def test_what_a_region_collects_has_a_history_only_if_eagers_has(device, reentra
 
     model = Lambda(forward, nn.Linear(6, 6), nn.Linear(6, 6)).to(device)
     assert_like_eager(model, lambda model: backward(model(torch.randn(4, 6, device=device))))
+
+
+@pytest.mark.parametrize(("reentrant", "depth"), [(False, 1), (True, 1), (False, 2), (True, 2)])
+def test_norms_in_a_region_get_eagers_statistics(device, reentrant, depth):
+    def forward(first, norms, x):
+        for _ in range(depth):
+            norms = functools.partial(checkpoint, norms, use_reentrant=reentrant)
+        return [norms(first(x)).sin()]
+
+    def step(model):
+        for _ in range(2):
+            backward(model(torch.randn(4, 6, 5, device=device) + 1))
+        with torch.no_grad():  # nothing is run again
+            model(torch.randn(4, 6, 5, device=device))
+        return list(model.buffers())
+
+    instance = nn.InstanceNorm1d(6, momentum=0.3, track_running_stats=True)
+    norms = nn.Sequential(nn.BatchNorm1d(6), nn.Tanh(), instance, nn.Tanh())
+    assert_planned(assert_like_eager(Lambda(forward, nn.Linear(5, 5), norms).to(device), step))
