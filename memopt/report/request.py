@@ -15,14 +15,14 @@ from ..driver.rehearsal import untouched
 from ..errors import BadInput
 from ..sizes import format_bytes
 from . import meter
-from .subject import Subject, converted, storage_bytes, twin_of
+from .subject import Subject, converted, keeps_data_aside, storage_bytes, twin_of
 
 Resize = Callable[[Any], Any]  # changes a call's arguments, while they are still fake
 _MODEL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
 
 class NeedsData(Exception):
-    """The model looks at the values of tensors, so it cannot run on fake ones."""
+    """The model reads the values of tensors, or has quantised weights, so fake ones will not do."""
 
 
 class Request:
@@ -96,6 +96,8 @@ class Request:
     @contextlib.contextmanager
     def running(self, fake: bool, resize: Resize | None = None) -> Iterator[Subject]:
         """Give a subject, and tell from a bug a model that needs values or refuses this input."""
+        if fake and any(map(keeps_data_aside, self.model.parameters())):
+            raise NeedsData
         subject = self.subject(fake, resize)
         try:
             yield subject

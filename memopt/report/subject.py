@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from ..compat.fake import FakeTensorMode
-from ..compat.subclasses import is_packed_weight, is_wrapper
+from ..compat.subclasses import is_packed_weight, is_wrapper, parts
 from ..compat.tensors import map_tensors, tensor_leaves
 from ..errors import BadInput
 
@@ -63,7 +64,8 @@ class Subject:
 
 def storage_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """The bytes of their storages, each counted once."""
-    storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
+    plain = (part for t in tensors for part in (parts(t) if is_wrapper(t) else [t]))
+    storages = [t.untyped_storage() for t in plain if t.layout == torch.strided]
     return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
 
@@ -73,10 +75,23 @@ def _like(tensor: torch.Tensor, convert: Convert) -> torch.Tensor:
     return convert(tensor).requires_grad_(tensor.requires_grad)
 
 
-def _keeps_data_aside(weight: torch.Tensor) -> bool:
-    """Such as its scales, which a plain copy would lose."""
+def keeps_data_aside(weight: torch.Tensor) -> bool:
+    """Such as its scales, which a plain or a fake copy would lose."""
     in_8_bits = type(weight) is not nn.Parameter and weight.dtype is torch.int8
     return in_8_bits or (is_packed_weight(weight) and is_wrapper(weight))
+
+
+def _quantised_in(module: nn.Module) -> Iterator[tuple[int, torch.Tensor]]:
+    """By id: what a twin gets for weights that keep data aside. It shares their memory."""
+    for weight in filter(keeps_data_aside, module.parameters(recurse=False)):
+        if is_wrapper(weight):
+            yield id(weight), weight
+            continue
+        # An 8-bit layer's first call moves tensors from the weight to an object beside it.
+        yield id(weight), (twin := weight.as_subclass(type(weight)))
+        vars(twin).update(vars(weight))
+        beside = (getattr(each, "__dict__", {}).values() for each in vars(module).values())
+        yield from ((id(x), x) for x in itertools.chain(*beside) if isinstance(x, torch.Tensor))
 
 
 def converted(value: Any, convert: Convert) -> Any:
@@ -91,13 +106,8 @@ def twin_of(model: nn.Module, convert: Convert) -> nn.Module:
     tensors = [*model.parameters(), *model.buffers(), *held]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise BadInput("The model has lazy parameters, whose sizes are unknown. Call it once first")
-    for name, weight in model.named_parameters():
-        if _keeps_data_aside(weight):
-            raise BadInput(
-                f"{name} is quantised as {type(weight).__name__}, which a profile cannot copy. "
-                "Optimize the model, run a step, and read memopt.status(model).plans"
-            )
-    memo: dict[int, Any] = {id(tensor): _like(tensor, convert) for tensor in tensors}
+    memo: dict[int, Any] = {key: each for m in modules for key, each in _quantised_in(m)}
+    memo |= {id(tensor): _like(tensor, convert) for tensor in tensors if id(tensor) not in memo}
     plain = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
     memo |= {id(module): object.__new__(type(module)) for module in plain}
     for module in plain:

@@ -199,9 +199,17 @@ def test_a_trained_subclass_overrides_an_operator_once(device):
     torch.testing.assert_close(memopt.optimize(layer)(x), expected)
 
 
-def test_profile_refuses_weights_that_it_would_copy_wrongly():
-    quantization = pytest.importorskip("torchao.quantization")
-    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.LayerNorm(32))
-    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
-    with pytest.raises(ValueError, match=r"0\.weight is quantised"):
-        memopt.profile(model, (4, 32))
+@pytest.mark.parametrize("kind", ["8-bit", "torchao"])
+def test_profile_predicts_and_measures_and_leaves_the_weights(device, kind):
+    linear = eight_bit() if kind == "8-bit" else torchao("Int8WeightOnlyConfig")
+    model, untouched = (Adapted(linear, width=64, depth=2).to(device).eval() for _ in range(2))
+    x = torch.randn(1024, 64, device=device)
+    report = memopt.profile(model, example_inputs=x, mode="training")
+    for side in (report.eager, report.memopt):
+        assert device.type == "cuda" or side.predicted_bytes == pytest.approx(
+            side.allocated_bytes, rel=0.15
+        )
+    assert report.memopt.predicted_bytes < 0.8 * report.eager.predicted_bytes
+    assert report.resident["parameters"] < 1.2 * 4 * (64 * 256)  # a byte for each weight
+    assert memopt.profile(model, example_inputs=x, mode="training", measure=False).decisions
+    assert torch.equal(model(x), untouched(x))
