@@ -5,12 +5,16 @@ every tensor freed as soon as Python could possibly let go of it.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from ..ir import Op, Storage
 from .cost import Costs
 from .machine import Machine
-from .problem import Recipes, problems
+from .problem import Problem, Recipes, problems
 from .search import checkpointed_drops
 from .step import Footprint, Pruned, gradient_bytes
 from .timeline import Timeline, expand
@@ -28,12 +32,25 @@ class _Rerun(Recipes):
         return None if storage.replaces else self.writers.get(storage)
 
 
+class _WithNoise(Problem):
+    """On the CPU, dropout saves noise in its input's dtype, and not the mask that is traced."""
+
+    @functools.cached_property
+    def _noise(self) -> dict[Storage, Storage]:
+        dropouts = (op for op in self.ops if op.kind.run is torch.ops.aten.native_dropout.default)
+        return {op.writes[1]: op.writes[0] for op in dropouts if op.writes[0].device.type == "cpu"}
+
+    def size(self, storage: Storage) -> int:
+        return super().size(self._noise.get(storage, storage))
+
+
 def eager_timeline(eager: Pruned, machine: Machine, accumulates: bool = False) -> Timeline:
     (problem,) = next(problems(eager, _NoWorkspace(machine), inplace=True))
     ops = _holding_arguments(problem.ops)
     one_by_one = tuple((each,) for each in range(len(eager.full.receivers) * accumulates))
     recipes = _Rerun(problem.program)
-    problem = dataclasses.replace(problem, ops=ops, recipes=recipes, accumulated=one_by_one)
+    changed: dict[str, Any] = {"ops": ops, "recipes": recipes, "accumulated": one_by_one}
+    problem = _WithNoise(**vars(problem) | changed)
     return Timeline(problem, expand(problem, checkpointed_drops(problem)), outputs_held=False)
 
 

@@ -46,11 +46,15 @@ def spanned_attention(
     """After the keys and values come the mask's `tables`."""
     query, key, value, *grouped, of_queries, of_keys = tensors
     dtype, mask, scale = _dtype_used(query), settings["attn_mask"], settings.get("scale")
-    # The model may have chosen another kernel for this call.
-    eagers = blind_queries(tensors[:3], dtype, bool(settings.get("enable_gqa")))
+    enable_gqa = bool(settings.get("enable_gqa"))
+    eagers = blind_queries(tensors[:3], dtype, enable_gqa)  # the model may have chosen a kernel
     if not compat.fake.is_fake(query) or eagers is not Blind[blind]:
         return _attention(query, key, value, **settings)
-    held = [torch.where(mask, query.new_zeros((), dtype=dtype), -torch.inf)]
+    if _trial(_is_fused, tensors[:3], dtype, enable_gqa):
+        held = [torch.where(mask, query.new_zeros((), dtype=dtype), -torch.inf)]
+    else:
+        scores = *query.shape[:3], key.shape[2]
+        held = [query.new_empty(scores, dtype=torch.promote_types(dtype, torch.float32))]
     held += [each.detach().to(dtype) for each in (key, value) if key is not grouped[0]]
     operands = [each.to(dtype) for each in (query, *grouped)]
     tables = [each.expand(query.shape[0], -1, -1) for each in (of_queries, of_keys)]
@@ -87,7 +91,7 @@ def tables(
 def blind_queries(
     operands: Sequence[torch.Tensor], dtype: torch.dtype, enable_gqa: bool
 ) -> Blind | None:
-    """In eager, given a mask. None if it has no fused kernel for that, or gives something else."""
+    """In eager, given a mask. None if no fused kernel takes such heads, or for any other result."""
     return _trial(_blind_queries, operands, dtype, enable_gqa)
 
 
@@ -130,13 +134,21 @@ def _takes_groups(*operands: torch.Tensor) -> bool:
     return compat.attention.is_fused(*operands, enable_gqa=True)
 
 
+def _all_hidden(query: torch.Tensor) -> torch.Tensor:
+    return query.new_zeros(1, 1, _TRIAL_LENGTH, _TRIAL_LENGTH, dtype=torch.bool)
+
+
+def _is_fused(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, gqa: bool) -> bool:
+    return compat.attention.is_fused(query, key, value, _all_hidden(query), enable_gqa=gqa)
+
+
 def _blind_queries(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool
 ) -> Blind | None:
-    mask = query.new_zeros(1, 1, _TRIAL_LENGTH, _TRIAL_LENGTH, dtype=torch.bool)
-    if not compat.attention.is_fused(query, key, value, mask, enable_gqa=enable_gqa):
+    group = query.shape[1] // key.shape[1]
+    if not _is_fused(query, key.repeat(1, group, 1, 1), value.repeat(1, group, 1, 1), False):
         return None
-    result = _attention(query, key, value, mask, enable_gqa=enable_gqa).detach()
+    result = _attention(query, key, value, _all_hidden(query), enable_gqa=enable_gqa).detach()
     if not result.any():
         return Blind.SEE_NOTHING
     return Blind.SEE_ALL if ((result - 1).abs() < 0.1).all() else None  # the values' mean is 1

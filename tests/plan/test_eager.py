@@ -1,0 +1,42 @@
+"""The estimate of eager's peak counts what eager holds, also where the traced graph does not."""
+
+import pytest
+import torch
+from compare import Lambda
+from memory import step_bytes
+from torch import nn
+from torch.nn import functional as F
+
+import memopt
+
+
+def with_dropout(layer, x):
+    for _ in range(3):
+        x = F.dropout(layer(x), 0.1)
+    return x.sum()
+
+
+def with_a_square_mask(layer, x):
+    steps = torch.arange(x.shape[2])
+    mask = (steps <= steps[:, None]) & (steps < 200)
+    for _ in range(10):
+        keys = layer(x.mean(1, True))[:, :, None].expand(-1, -1, 4, -1, -1).reshape(x.shape)
+        x = F.scaled_dot_product_attention(x, keys, keys, mask)
+    return x.sum()
+
+
+def with_one_head_of_keys(layer, x):
+    """Eager has no fused kernel for that, and saves all the scores."""
+    steps = torch.arange(x.shape[2])
+    for _ in range(10):
+        keys = layer(x.mean(1, True))
+        x = F.scaled_dot_product_attention(x, keys, keys, (steps - steps[:, None]).abs() < 9)
+    return x.sum()
+
+
+@pytest.mark.parametrize("forward", [with_dropout, with_a_square_mask, with_one_head_of_keys])
+def test_it_is_within_a_tenth_on_the_cpu(forward):
+    model, x = Lambda(forward, nn.Linear(16, 16)), torch.randn(4, 4, 512, 16)
+    real = step_bytes(model, x)
+    (plan,) = memopt.status(memopt.optimize(model, example_inputs=x)).plans
+    assert plan.eager_peak_bytes == pytest.approx(real, rel=0.1)
