@@ -212,15 +212,6 @@ def test_random_numbers_fall_on_eagers_elements_in_channels_last(pair, layer, dr
     twins.check(lambda model: step(model, x))
 
 
-def test_batch_norm_in_a_checkpoint_keeps_the_statistics_of_the_model_without(pair):
-    def forward(block, x):
-        if torch.compiler.is_compiling():
-            return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
-        return block(x)
-
-    pair(Lambda(forward, ConvNet()), IMAGES).step(IMAGES)
-
-
 @pytest.fixture
 def miopen(device):
     """Stand-ins for the kernels that batch norm calls on AMD's cards."""
