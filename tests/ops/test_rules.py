@@ -21,19 +21,19 @@ def randomized(module):
     return module
 
 
-def activations(x):
-    return (
-        *(F.relu(x), F.relu6(x), F.hardsigmoid(x), F.hardswish(x), F.silu(x), F.mish(x)),
-        *(F.leaky_relu(x, 0.1), F.elu(x, 0.7), F.selu(x), F.softplus(x, 2), F.gelu(x)),
-        *(F.gelu(x, approximate="tanh"), x.sigmoid(), x.tanh(), F.threshold(x, 0.5, 2.0)),
-    )
+ACTIVATIONS = (
+    *(F.relu, F.relu6, F.hardsigmoid, F.hardswish, F.silu, F.mish),
+    *(lambda x: F.leaky_relu(x, 0.1), lambda x: F.elu(x, 0.7), F.selu),
+    *(lambda x: F.softplus(x, 2), F.gelu, lambda x: F.gelu(x, approximate="tanh")),
+    *(torch.sigmoid, torch.tanh, lambda x: F.threshold(x, 0.5, 2.0)),
+)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_activations(device, kernels, dtype):
-    x = torch.randn(15, 7, 33, device=device, dtype=dtype) * 3
+    x = torch.randn(len(ACTIVATIONS), 7, 33, device=device, dtype=dtype) * 3
     x[:, 0, :6] = torch.tensor([0, 3, -3, 6, 0.5, 30])
-    model = Lambda(lambda x: tuple(activations(row)[i] for i, row in enumerate(x)))
+    model = Lambda(lambda x: tuple(each(row) for each, row in zip(ACTIVATIONS, x)))
     ours = assert_matches_eager(model, x, kernels=kernels)
     assert library_calls(ours) <= {"stack", "cat"}
 
