@@ -8,8 +8,10 @@ import memopt
 from memopt.driver import manager
 from memopt.driver import planned as steps
 from memopt.driver.install import installed
+from memopt.plan import planner
 from memopt.plan.machine import Machine
 from memopt.plan.planner import candidates
+from memopt.rewrite.tile import forms
 
 
 def plan_of(model):
@@ -41,6 +43,22 @@ def cuda_graphs_for_small_models():
         return found.plan(list(found)[len(list(found)) // 2], spill=False)
 
     with priced_as("H100"), mock.patch.object(steps, "plan_step", plan_step):
+        yield
+
+
+@contextlib.contextmanager
+def in_the_last_form(parts):
+    """Wide regions run in at least so many tiles, however small they are."""
+    problems = planner.problems
+
+    def last(*args):
+        return [[form for forms in problems(*args) for form in forms][-1:]]
+
+    medium = forms._MEDIUM._replace(parts=parts)
+    with (
+        mock.patch.object(planner, "problems", last),
+        mock.patch.multiple(forms, _SMALLEST_TILE=1, _FINE=(), _MEDIUM=medium),
+    ):
         yield
 
 

@@ -3,16 +3,14 @@
 import copy
 import random
 
-import pytest
 import torch
 from compare import Lambda, assert_planned, observe, step_names
+from planning import in_the_last_form
 from torch import nn
 from torch.nn import functional as F
 
 import memopt
-from memopt.plan import planner
 from memopt.rewrite import defer
-from memopt.rewrite.tile import forms
 
 WIDTH = 256
 # Each takes two tensors of (batch, length, WIDTH), and gives one. Some mix the rows.
@@ -40,21 +38,8 @@ ENDS = [
     lambda down, z: (z.sum(-1), down(z).sum()),
     lambda down, z: (z[:, :-1].logsumexp(-1).mean(),),
     lambda down, z: (F.cross_entropy(z.flatten(0, 1), z.argmin(-1).flatten()), z),
+    lambda down, z: (z.log_softmax(-1).gather(-1, z.argmin(-1, keepdim=True)).mean(),),
 ]
-
-
-@pytest.fixture
-def in_the_last_form(monkeypatch):
-    problems = planner.problems
-
-    def last(*args):
-        return [[form for forms in problems(*args) for form in forms][-1:]]
-
-    monkeypatch.setattr(planner, "problems", last)
-    monkeypatch.setattr(forms, "_SMALLEST_TILE", 1)
-    monkeypatch.setattr(forms, "_FINE", ())
-    monkeypatch.setattr(forms, "_MEDIUM", forms._MEDIUM._replace(parts=3))
-    monkeypatch.setattr(defer, "_WORTH_DEFERRING", 1)
 
 
 def run_in_rows(seed, device):
@@ -81,6 +66,7 @@ def run_in_rows(seed, device):
     return "repeat" in step_names(ours)
 
 
-@pytest.mark.usefixtures("in_the_last_form")
-def test_random_regions(device):
-    assert sum(run_in_rows(seed, device) for seed in range(12)) >= 4
+def test_random_regions(device, monkeypatch):
+    monkeypatch.setattr(defer, "_WORTH_DEFERRING", 1)
+    with in_the_last_form(parts=3):
+        assert sum(run_in_rows(seed, device) for seed in range(12)) >= 4
