@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,16 +15,19 @@ _Value = TypeVar("_Value")
 
 def _parts(value: Any) -> tuple[Callable[..., Any], Sequence[Any]] | None:
     """How a record or a sequence is made, and from what. One with an identity is left whole."""
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value), value
-    if isinstance(value, tuple | list):
-        return _tuple, value
-    if (
-        getattr(type(value), "__dataclass_params__", None)
-        and type(value).__eq__ is not object.__eq__
-    ):
-        return type(value), [getattr(value, each.name) for each in dataclasses.fields(value)]
-    return None
+    make, names = _anatomy(type(value))  # type: ignore[arg-type]
+    if make is None:
+        return None
+    return make, [getattr(value, name) for name in names] if names else value
+
+
+@functools.cache
+def _anatomy(kind: type) -> tuple[Callable[..., Any] | None, tuple[str, ...]]:
+    if issubclass(kind, tuple | list):
+        return kind if hasattr(kind, "_fields") else _tuple, ()
+    if dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__:
+        return kind, tuple(each.name for each in dataclasses.fields(kind))
+    return None, ()
 
 
 def _tuple(*items: Any) -> tuple[Any, ...]:
@@ -38,8 +42,8 @@ def at_hints(value: _Value, other: Callable[[Any], Any] = lambda leaf: leaf) -> 
         return value.hint  # type: ignore[attr-defined]
     if (parts := _parts(value)) is None:
         return other(value)
-    changed = [at_hints(item, other) for item in parts[1]]
-    return value if all(a is b for a, b in zip(changed, parts[1])) else parts[0](*changed)
+    changed = [item if type(item) is int else at_hints(item, other) for item in parts[1]]
+    return value if all(map(operator.is_, changed, parts[1])) else parts[0](*changed)
 
 
 def varies(value: Any) -> bool:

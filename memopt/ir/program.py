@@ -37,6 +37,7 @@ class Deferral(NamedTuple):
     output: int
     view: View
     kept: Mapping[Storage, int]  # what the ops read, and the outputs that are copies of it
+    fingerprints: Mapping[Storage, int]  # also outputs, for what is kept as itself and not copied
     ops: tuple[Op, ...]
 
 

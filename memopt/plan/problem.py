@@ -52,7 +52,7 @@ class Problem:
     inplace: bool = True
     parked: Mapping[Storage, int] = field(default_factory=dict)  # on the host, after that op
     accumulated: tuple[tuple[int, ...], ...] = ()  # as the graph call has it
-    body_peaks: dict[Op, int] = field(default_factory=dict)  # of loops over tiles, once known
+    workspaces: dict[Op, int] = field(default_factory=dict)  # as far as they are known
     _sizes: dict[Storage, int] = field(default_factory=dict)
 
     def droppable(self, storage: Storage) -> bool:

@@ -105,11 +105,12 @@ class Timeline:
         if problem.accumulated:
             self._release_gradients()
         spans = ((life.start, life.stop, life.size) for life in self.lives)
-        costs, ops = problem.costs, [slot.op for slot in slots]
-        workspaces = [_body_peak(problem, op) if op.body else costs.workspace(op) for op in ops]
-        self.workspace = np.array(workspaces, dtype=np.int64)
+        ops, workspaces = [slot.op for slot in slots], problem.workspaces
+        for op in [op for op in ops if op not in workspaces]:
+            workspaces[op] = _workspace(problem, op)
+        self.workspace = np.array([workspaces[op] for op in ops], dtype=np.int64)
         self.memory = live_bytes(spans, len(slots)) + self.workspace
-        self.seconds = costs.total_seconds(ops)
+        self.seconds = problem.costs.total_seconds(ops)
 
     def _release_gradients(self) -> None:
         program, slots = self.problem.program, self.slots
@@ -127,8 +128,8 @@ class Timeline:
         return int(self.memory.max())
 
 
-def _body_peak(problem: Problem, op: Op) -> int:
+def _workspace(problem: Problem, op: Op) -> int:
     """To the search a loop over tiles is one op, and all that a tile makes is its workspace."""
-    if op not in problem.body_peaks:
-        problem.body_peaks[op] = Timeline(problem, [Slot(each, 0) for each in op.body]).peak
-    return problem.body_peaks[op]
+    if op.body:
+        return Timeline(problem, [Slot(each, 0) for each in op.body]).peak
+    return problem.costs.workspace(op)

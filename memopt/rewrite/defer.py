@@ -5,13 +5,18 @@ They stay an output as far as gradients go. Their place is taken by one number, 
 
 import dataclasses
 
-from ..ir import Deferral, Form, Op, Program, View, hint
+import torch
+
+from ..ir import Deferral, Form, Op, OpKind, Program, Storage, View, hint
+from ..kernels import fingerprint
 from ..ops.base.builder import Builder
 from ..ops.base.terms import term
 from .tile.rows import widened
 
 _WORTH_DEFERRING = 4 << 20  # bytes
-_SAVING = 2  # the output is at least so many times what is kept in its place
+_SAVING = 1.25  # the output is at least so many times what is kept in its place
+_WORTH_BORROWING = 64 << 20  # bytes
+_FINGERPRINT = OpKind(Form.ALLOCATES, fingerprint.reference)
 
 
 def defer_outputs(program: Program) -> Program:
@@ -37,7 +42,7 @@ def _makers(program: Program, view: View) -> list[Op]:
             op = op.with_nest(op.nest.needed_for([storage]), [storage])
         ops.append(op)
         if widened(op):
-            kept = sum(each.nbytes for each in op.reads)
+            kept = sum(each.nbytes for each in op.reads if not _is_borrowed(program, each))
             pays = _SAVING * kept <= hint(view.nbytes)
             return ops[::-1] if pays and program.mutated.isdisjoint(op.reads) else []
         if op.form is not Form.LOOP or len(op.reads) != 1:
@@ -46,20 +51,32 @@ def _makers(program: Program, view: View) -> list[Op]:
     return []
 
 
+def _is_borrowed(program: Program, storage: Storage) -> bool:
+    """Whether it is a large frozen weight, which is not copied. Sharding may free any weight."""
+    trained = (program.inputs[each.position] for each in program.receivers if each.is_input)
+    frozen = storage in program.parameters and all(view.storage is not storage for view in trained)
+    alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    return frozen and alone and storage.nbytes >= _WORTH_BORROWING
+
+
 def _deferred(program: Program, index: int, ops: list[Op]) -> Program:
     """The product's operands are copied, as an optimizer may have changed them by the time."""
     b, view = Builder(program.device), program.outputs[index]
     b.name, b.origin = "kept", ops[0].origin
-    sources = {each.storage: each.storage.flat(each.dtype) for each in ops[0].operands[:-1]}
-    copies = [b.copy(each, b.like(each)) for each in sources.values()]
+    outputs, kept, fingerprints = list(program.outputs), {}, {}
+    for each in dict.fromkeys(each.storage.flat(each.dtype) for each in ops[0].operands[:-1]):
+        kept[each.storage] = len(outputs)
+        if _is_borrowed(program, each.storage):
+            fingerprints[each.storage] = len(outputs) + 1
+            outputs += [each, b.call(_FINGERPRINT, (each,), b.new((), torch.int64))]
+        else:
+            outputs.append(b.copy(each, b.like(each)))
     b.assign((number := b.new((), view.dtype), term(0)))
-    outputs = [*program.outputs, *copies]
     outputs[index] = dataclasses.replace(number, shape=view.shape, strides=(0,) * len(view.shape))
-    places = dict(zip(sources, range(len(program.outputs), len(outputs))))
     forward, backward = program.ops[: program.boundary], program.ops[program.boundary :]
     return dataclasses.replace(
         program,
         ops=(*forward, *b.ops, *backward),
         outputs=tuple(outputs),
-        deferred=(*program.deferred, Deferral(index, view, places, tuple(ops))),
+        deferred=(*program.deferred, Deferral(index, view, kept, fingerprints, tuple(ops))),
     ).without_unused()

@@ -9,6 +9,7 @@ import torch
 from .. import compat
 from ..ir import Deferral, Form, Storage, Symbols, Values, View, map_views
 from ..ir.formulas import formula
+from ..kernels import fingerprint
 from .plain import plain_execution
 
 
@@ -26,10 +27,21 @@ class Deferred:
     def unread(self, outputs: Sequence[torch.Tensor], values: Values) -> torch.Tensor:
         view = self._view(values)
         kept = {storage: outputs[index] for storage, index in self.deferral.kept.items()}
-        make = functools.partial(self._made, kept, values)
+        borrowed = [(kept[s], outputs[index]) for s, index in self.deferral.fingerprints.items()]
+        make = functools.partial(self._made, kept, borrowed, values)
         return compat.unread.Unread(make, view.shape, view.strides, view.dtype, view.device)
 
-    def _made(self, kept: dict[Storage, torch.Tensor], values: Values) -> torch.Tensor:
+    def _made(
+        self,
+        kept: dict[Storage, torch.Tensor],
+        borrowed: Sequence[tuple[torch.Tensor, torch.Tensor]],
+        values: Values,
+    ) -> torch.Tensor:
+        if any(fingerprint.reference(weight) != before for weight, before in borrowed):
+            raise RuntimeError(
+                "These logits are computed when they are first read, but the head's frozen weights "
+                "have changed since the call. Clone the logits before changing those"
+            )
         memory = {storage: tensor.view(torch.uint8) for storage, tensor in kept.items()}
 
         def tensor(view: View) -> Any:

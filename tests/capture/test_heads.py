@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import memopt
 from memopt.plan import search
+from memopt.rewrite import defer
 
 ROWS, CLASSES = 4200, 1003
 LOGITS_BYTES = ROWS * CLASSES * 4
@@ -173,6 +174,22 @@ def test_logits_that_are_read_are_that_calls(device, use):
     assert_alike(models, lambda model: use(model, *model(*inputs)))
     assert type(models[0](*inputs)[1]) is not torch.Tensor
     assert bool(memopt.status(models[0]).eager_calls) == (use is twice)
+
+
+def test_a_large_frozen_head_is_not_copied(device, monkeypatch):
+    monkeypatch.setattr(defer, "_WORTH_BORROWING", 1 << 20)
+    eager = Lambda(with_logits, nn.Linear(8, 512), nn.Linear(512, 4096).requires_grad_(False))
+    ours, inputs = (
+        memopt.optimize(copy.deepcopy(eager.to(device)), budget="min"),
+        batch(device, 1, 512),
+    )
+    assert_alike((ours, eager), lambda model: after_the_optimizers_step(model, *model(*inputs)))
+    weight = ours.parts[1].weight
+    assert peak_bytes(lambda: ours(*inputs)[0].backward(), device) < weight.nbytes
+    logits = ours(*inputs)[1]
+    weight.data[3, 5] += 1
+    with pytest.raises(RuntimeError, match="frozen weights have changed"):
+        logits.sum()
 
 
 def test_logits_of_changing_sizes(device):
