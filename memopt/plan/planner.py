@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Hashable
 
-from ..ir import Program, Storage
+from ..ir import Form, Op, Program, Storage
 from .budget import Budget
 from .candidates import Baseline, Candidates
 from .chooser import choose, nearest
@@ -36,7 +36,7 @@ def plan_step(
         return choose(found, budget, host_bytes)
 
     # Trying out a call that cannot be in the plan would itself break the budget.
-    largest = max((operand_bytes(op) for c in set(step.calls) for op in c.ours.full.ops), default=0)
+    largest = max(map(operand_bytes, _worth_a_trial(step)), default=0) if limit else 0
     largest_trial = limit if limit and limit <= largest else math.inf
     plan = chosen(largest_trial)
     if limit is not None and plan.peak_bytes > limit:
@@ -81,6 +81,16 @@ def plan_backward(
     baseline = Baseline(forward.eager_peak_bytes, (forward.eager_peak_bytes,))
     found = Candidates([Frontier([[problem]], Policy("none"), whole=True)], baseline)
     return nearest(found, forward.peak_bytes).plans[0]
+
+
+def _worth_a_trial(step: Step) -> list[Op]:
+    """The calls whose workspaces only a trial can tell."""
+    asked: list[Op] = []
+    for call in set(step.calls):
+        for op in call.ours.full.ops:
+            if op.form in (Form.ALLOCATES, Form.FILLS):
+                op.kind.workspace(op.at_hints(), asked.append)
+    return asked
 
 
 def _trains(step: Step) -> bool:
