@@ -72,6 +72,18 @@ def test_any_loss_over_rows_needs_less_than_its_logits(device, loss):
     assert_planned(models[0])
 
 
+def test_log_probabilities_from_a_frozen_head_are_never_whole(device):
+    def preferred(body, head, x, y):
+        return F.logsigmoid(chosen(head(body(x)), y))
+
+    models, inputs = twins(preferred, device), batch(device, 2)
+    for model in models:
+        model.parts[1].requires_grad_(False).bias = None
+    assert_alike(models, lambda model: model(*inputs).backward())
+    assert peak_bytes(lambda: models[0](*inputs).backward(), device) < 0.3 * LOGITS_BYTES
+    assert_planned(models[0])
+
+
 @pytest.mark.parametrize("trains", [True, False])
 def test_a_gated_mlp_runs_in_rows_at_batch_1(device, trains):
     def gated(gate, up, down, x):
