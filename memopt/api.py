@@ -1,5 +1,6 @@
 """`optimize` and its companions."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any, TypeVar, cast
@@ -11,13 +12,14 @@ from . import compat
 from .driver import install, share_keys
 from .driver.backend import CompiledGraph
 from .driver.call import Call
+from .driver.cap import Cap
 from .driver.examples import example_for
 from .driver.functions import PlannedFunction, Reached
 from .driver.ledger import Status
 from .driver.manager import Manager
 from .driver.options import Options, one_of
 from .driver.rehearsal import can_rehearse, rehearse
-from .errors import BadInput
+from .errors import BadInput, first_line
 from .runtime import arena
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,6 +59,8 @@ def optimize(
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     budget: float | int | str | None = None,
+    memory: int | str | None = None,
+    device: torch.device | str | int | None = None,
     sharing: str = "packed",
     inplace: bool = True,
     offload: bool | int | str = False,
@@ -75,6 +79,10 @@ def optimize(
         example_inputs, example_kwargs: Arguments of a call, instead of `input_size`.
         budget: None for the smallest plan that is nearly the fastest; a fraction of eager's step
             memory; bytes, as an int or a string such as "6GiB"; or "min".
+        memory: Instead of `budget`, a cap on all that the job reserves on the card: a size such
+            as "8GiB", a percentage of the card, or "auto" for what is free. Weights, gradients and
+            optimizer state that do not fit live in the host's memory.
+        device: Where the model is to run, if it is not there yet.
         sharing: "packed", "module_type" or "none".
         inplace: Whether kernels may overwrite their inputs.
         offload: Whether saved tensors may be parked in pinned host memory. True allows a
@@ -84,7 +92,8 @@ def optimize(
         kernels: "auto", "triton" or "torch".
 
     Raises:
-        BudgetError: If no plan for the given input fits the budget.
+        BudgetError: If no plan for the given input fits the budget, or the cap.
+        MemoryError: If the host has too little memory for what does not fit the cap.
     """
     module: nn.Module
     function: PlannedFunction | None = None
@@ -98,26 +107,45 @@ def optimize(
         previous = install.installed(module := unwrapped(model))
     if isinstance(module, jit.ScriptModule) or isinstance(model, torch.ScriptFunction):
         raise TypeError("model is TorchScript, which cannot be captured: pass the original module")
-    options = Options(budget, sharing, inplace, offload, kernels)
+    options = Options(budget, sharing, inplace, offload, kernels, memory)
     one_of("mode", mode, None, "training", "inference")
     one_of("remove_grads", remove_grads, True, False)
     if remove_grads and (mode == "training" or (mode is None and module.training)):
         raise BadInput(
             'remove_grads=True is for inference: pass mode="inference", or call model.eval()'
         )
-    for parameter in list(module.parameters())[:1]:
-        options.uses_triton(parameter.device)
-    example = example_for(module, input_size, example_inputs, example_kwargs)
+    if function is not None and (memory is not None or device is not None):
+        raise BadInput("memory and device are for a module, whose weights memopt can place")
+    target = _device_for(module, device, memory)
+    options.uses_triton(target)
+    if previous and previous.manager and previous.manager.cap:
+        previous.manager.cap.release()
+        previous.manager = Manager(dataclasses.replace(previous.manager.options, memory=None))
 
-    manager = Manager(options)
+    cap = None if memory is None else Cap(module, memory, target)
+    manager = Manager(options, cap=cap)
     flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
     try:
         _set_requires_grad(previous.frozen if previous else (), True)
         frozen = tuple(p for p in module.parameters() if remove_grads and p.requires_grad)
         _set_requires_grad(frozen, False)
+        if cap is not None:
+            cap.residence.trains = mode == "training" or (mode is None and cap.residence.trains)
+            if input_size is None and example_inputs is None and example_kwargs is None:
+                cap.check()
+            cap.adopt()
+        elif device is not None:
+            module.to(target)
+        given = example_inputs, example_kwargs
+        if device is not None:
+            given = compat.tensors.map_tensors(lambda each: each.to(target), given)
+        example = example_for(module, input_size, *given)
         if example is not None and can_rehearse(module):
-            _prepare(manager, rehearse(module, manager, example, mode), example.names_batch)
+            with manager.capped():
+                _prepare(manager, rehearse(module, manager, example, mode), example.names_batch)
     except BaseException:
+        if cap is not None:
+            cap.release()
         for parameter, flag in flags:
             _set_requires_grad([parameter], flag)
         raise
@@ -128,6 +156,18 @@ def optimize(
         return model
     function.manager, function.frozen = manager, frozen
     return cast(Target, function)
+
+
+def _device_for(module: nn.Module, device: Any, memory: Any) -> torch.device:
+    if device is None:
+        found = next((each.device for each in module.parameters()), torch.device("cpu"))
+        if memory is not None and found.type != "cuda":
+            raise BadInput('memory caps a GPU, and the model is not on one: add device="cuda"')
+        return found
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise BadInput(f"device={device!r} cannot be used: {first_line(error)}") from error
 
 
 def _prepare(manager: Manager, call: Call, names_batch: bool) -> None:
@@ -155,6 +195,8 @@ def restore(model: Target) -> Target:
             arena.release()
     elif (forward := install.own(unwrapped(model))) is not None:
         _set_requires_grad(forward.frozen, True)
+        if forward.manager and forward.manager.cap:
+            forward.manager.cap.release()
         install.uninstall(forward)
         arena.release()
     return model
@@ -179,4 +221,6 @@ def compile_backend(
     graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="memopt", options={"budget": 0.25})`; a budget per graph."""
+    if (options or {}).get("memory") is not None:
+        raise BadInput("memory caps a whole job, so it is an option of memopt.optimize alone")
     return CompiledGraph(graph, examples, Options(**(options or {}))).run

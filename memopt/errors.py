@@ -19,6 +19,18 @@ class MissingPackage(UsageError, ImportError):
     """An extra, or the user's own code, cannot be imported."""
 
 
+class TooLittleHostMemory(UsageError, MemoryError):
+    def __init__(self, needed_bytes: int, available_bytes: float) -> None:
+        super().__init__(needed_bytes, available_bytes)
+
+    def __str__(self) -> str:
+        needed, available = self.args
+        return (
+            f"What does not fit the card needs {format_bytes(needed)} ({needed} bytes) more of the "
+            f"host's memory, but this process can have only {format_bytes(available)}"
+        )
+
+
 class BudgetError(BadInput):
     """No plan fits the budget. `minimum_bytes` is the smallest budget that one does."""
 
@@ -32,6 +44,18 @@ class BudgetError(BadInput):
             f"A budget of {format_bytes(budget)} is too small: the smallest plan needs "
             f"{format_bytes(minimum)} ({minimum} bytes), at {culprit}. "
             "Raise the budget or shrink the batch."
+        )
+
+
+class CapError(BudgetError):
+    """The job does not fit `memory`. `minimum_bytes` is the smallest cap that it does."""
+
+    def __str__(self) -> str:
+        cap, minimum, culprit = self.args
+        return (
+            f"A memory cap of {format_bytes(cap)} is too small: the job needs at least "
+            f"{format_bytes(minimum)} ({minimum} bytes), at {culprit}. "
+            "Raise the cap or shrink the batch."
         )
 
 

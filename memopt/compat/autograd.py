@@ -21,6 +21,32 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def however_backward_ends(callback: Callable[[], None]) -> None:
+    """After an exception autograd drops its callbacks, uncalled."""
+
+    def ends() -> None:
+        once()
+
+    once = weakref.finalize(ends, callback)
+    once.atexit = False
+    after_backward(ends)
+
+
+def accumulator(leaf: torch.Tensor) -> Any:
+    """The node that adds to its `.grad`. Hooks on that last only while someone holds it."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
+def hook_accumulated(leaf: Any, hook: Any) -> Any:
+    """Like `register_post_accumulate_grad_hook`, but first, and not counted as the user's."""
+    others, hook.is_memopts = dict(leaf._post_accumulate_grad_hooks or {}), True
+    handle = leaf.register_post_accumulate_grad_hook(hook)
+    for key in others:
+        leaf._post_accumulate_grad_hooks[key] = leaf._post_accumulate_grad_hooks.pop(key)
+    return handle
+
+
 def note_node_hooks(function: Any) -> None:
     """Make this Function's autograd nodes remember that a hook was registered on them."""
     node_class = function._backward_cls
@@ -52,7 +78,9 @@ def hook_first(tensor: Any, hook: Callable[..., Any]) -> None:
 
 
 def has_gradient_hooks(tensor: Any) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    later = tensor._post_accumulate_grad_hooks
+    theirs = later and not all(hasattr(hook, "is_memopts") for hook in later.values())
+    return bool(tensor._backward_hooks or theirs)
 
 
 def node_number(node: Any) -> int:

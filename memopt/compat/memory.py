@@ -1,10 +1,11 @@
 """Storages on memory that PyTorch did not allocate, and moving tensors to other memory."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-storage_at = torch._C._construct_storage_from_data_pointer  # an address, a device and bytes
+storage_at: Any = torch._C._construct_storage_from_data_pointer  # an address, a device and bytes
 
 
 def flat(memory: torch.UntypedStorage) -> torch.Tensor:
@@ -23,3 +24,8 @@ def move(views: Sequence[torch.Tensor], empty_like: Callable[[torch.Tensor], tor
             geometry = each.storage_offset(), each.shape, each.stride()
             each.data = torch.empty(0, dtype=each.dtype, device=old.device).set_(memory, *geometry)
     return True
+
+
+def convert_own(module: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """What `module.to` does, but not to its children."""
+    torch.nn.Module._apply(module, change, recurse=False)

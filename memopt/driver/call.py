@@ -52,6 +52,7 @@ class Call:
     arguments: Any = None
     rehearsal: bool = False  # made by `optimize`: nothing is counted, saved or left changed
     minds_gradients: bool = False  # its budget has a limit, which earlier steps' count towards
+    capped: bool = False  # one plan serves whether or not there are such gradients
     may_run: bool = True  # in a rehearsal, as far as graph breaks require
     faking: Faking | None = None  # for a rehearsal on fake tensors: enters their mode
 
@@ -78,7 +79,7 @@ class Call:
     weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # each with its old value
 
     def next_site(self, runner: Runner, inputs: Sequence[torch.Tensor]) -> Site:
-        accumulates = self.minds_gradients and runner.finds_gradients(inputs)
+        accumulates = self.capped or (self.minds_gradients and runner.finds_gradients(inputs))
         return Site(runner, self.turns[runner], runner.pattern, accumulates)
 
     def reaches(self, runner: Runner, given: Given) -> Site:

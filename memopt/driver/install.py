@@ -103,6 +103,7 @@ class OptimizedForward:
             forward = self._twin(caller)  # `copy.copy` gave it the original's attributes
         assert forward.manager is not None
         function, first = forward.target()
+        forward.manager.find_cap(forward.module)
         return forward.manager.call(forward.module, function, (*first, *args), kwargs)
 
     def _twin(self, module: nn.Module) -> "OptimizedForward":

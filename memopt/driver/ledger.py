@@ -9,6 +9,7 @@ from ..errors import MemoptWarning
 from ..plan.plan import Plan
 from ..terminal import printable
 from .coverage import Coverage
+from .placement import Placement
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Status:
     plans: list[Plan]
     planned_share: float | None = None  # of the latest step's memory; None before the first
     optimized: bool = True
+    placement: Placement | None = None  # under `memory=`
 
     @property
     def called(self) -> bool:

@@ -10,20 +10,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import compat
+from .. import compat, host_memory
 from ..capture.sizes import Given
+from ..errors import BudgetError
 from ..plan.budget import Budget
 from ..plan.machine import Machine
 from ..plan.step import Policy
+from ..plan.streaming import streamed
+from ..runtime.executable import Executable
 from ..runtime.probe import machine_in_hand
 from . import fallbacks, share_keys
 from .call import Call, EndOfRehearsal, Line, making, user_line
+from .cap import Cap
 from .coverage import MODEL, Visit, bytes_in
 from .gaps import Gaps
 from .glue import Glue
 from .graph import Graph, Programs
 from .ledger import Ledger, Status
 from .options import Options
+from .placement import placement
 from .planned import Site, Steps
 from .runner import Runner
 from .tracer import Tracer
@@ -31,9 +36,9 @@ from .variants import Variants
 
 
 class Manager:
-    def __init__(self, options: Options, may_run: bool = True) -> None:
+    def __init__(self, options: Options, may_run: bool = True, cap: Cap | None = None) -> None:
         """Unless planning `may_run` library calls, their workspaces are estimated."""
-        self.options, self.may_run = options, may_run
+        self.options, self.may_run, self.cap = options, may_run, cap
         self.ledger, self.gaps, self.glue, self.tracer = Ledger(), Gaps(), Glue(), Tracer()
         self.path = MODEL
         self._parts: dict[str, Manager] = {}
@@ -46,24 +51,39 @@ class Manager:
 
     def _forget_plans(self) -> None:
         self.variants: dict[Graph, Variants] = {}
-        self.steps = Steps(Budget.parse(self.options.budget))
+        self._epoch = self.cap and self.cap.epoch
+        self.steps = Steps(self.cap.budget() if self.cap else Budget.parse(self.options.budget))
 
     def status(self) -> Status:
         ledger, managers = self.ledger, (self, *self._parts.values())
         plans = [plan for manager in managers for plan in manager.steps.plans()]
-        return Status(
-            ledger.planned_calls, dict(ledger.eager_calls), plans, ledger.coverage.share()
-        )
+        latest = next(filter(None, (manager.steps.latest for manager in managers)), None)
+        step = latest and (latest.plan, latest.machine)
+        where = placement(self.cap, step) if self.cap else None
+        counts = ledger.planned_calls, dict(ledger.eager_calls)
+        return Status(*counts, plans, ledger.coverage.share(), placement=where)
+
+    def find_cap(self, model: nn.Module) -> None:
+        """A model that was loaded or copied has only its options."""
+        if self.cap is None and self.options.memory is not None:
+            self.cap = Cap(model, self.options.memory, next(model.parameters()).device)
+
+    def capped(self) -> contextlib.AbstractContextManager[None]:
+        return self.cap.calling() if self.cap else contextlib.nullcontext()
 
     def of_part(self, path: str) -> "Manager":
         """For a submodule that is called by itself. It has its own plans, and is counted here."""
         if path not in self._parts:
-            part = Manager(self.options, self.may_run)
+            part = Manager(self.options, self.may_run, self.cap)
             part.path, part.ledger, part._machines = path, self.ledger, self._machines
             self._parts.setdefault(path, part)
         return self._parts[path]
 
     def call(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self.capped():
+            return self._call(module, function, args, kwargs)
+
+    def _call(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         reason = fallbacks.reason_not_to_plan() or fallbacks.reason_in(kwargs)
         if not self._called:
             self._called, lazy = True, fallbacks.is_lazy(module)
@@ -87,10 +107,10 @@ class Manager:
             if keys != self._keys and self.options.sharing == "module_type":
                 self._forget_plans()
             self._keys = keys
-        if self.tracer.forget_if_patched():
+        if self.tracer.forget_if_patched() or (self.cap and self.cap.epoch != self._epoch):
             self._forget_plans()
         call = Call(self.run, self.tracer.frames, self.glue, next(self._numbers), module, arguments)
-        call.minds_gradients = self.steps.budget.has_limit
+        call.minds_gradients, call.capped = self.steps.budget.has_limit, self.cap is not None
         return call
 
     def make(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -117,12 +137,21 @@ class Manager:
         self.ledger.coverage.add(self.path, self._visit(call))
         if call.sites:
             self.ledger.count_planned()
-            if (error := self.steps.shortfall(call.sites)) is not None:
+            error = self.steps.shortfall(call.sites)
+            if error is not None and self.cap is not None:
+                self._outgrow(self.cap, error)
+            elif error is not None:
                 shapes = ", ".join(dict.fromkeys(str(tuple(each)) for each in call.shapes[:4]))
                 message = f"{error} This call, with inputs of shape {shapes}, used that plan."
                 self.ledger.warn_once("budget", message, user_line())
         for reason, where in call.eager.items():
             self.ledger.count_eager(reason, where)
+
+    def _outgrow(self, cap: Cap, error: BudgetError) -> None:
+        """No plan fits beside the weights. So they must stream, unless they do already."""
+        if cap.streams:
+            raise cap.too_small(error.minimum_bytes, error.args[2])
+        cap.start_streaming()
 
     def _visit(self, call: Call) -> Visit:
         unplanned = call.saved_between or (call.unplanned_bytes if call.eager else 0)
@@ -137,14 +166,19 @@ class Manager:
         )
         return Visit(max(1, int(planned * max(growths, default=1))), unplanned)
 
-    def _new_runner(self, graph: Graph, programs: Programs) -> Runner:
-        options, device = self.options, programs.ours.device
-        if device not in self._machines:
-            triton, offload = options.uses_triton(device), bool(options.host_bytes)
-            self._machines[device] = machine_in_hand(device, triton, self.may_run, offload)
+    def _new_runner(self, given: Given, graph: Graph, programs: Programs) -> Runner:
+        options, device, cap = self.options, programs.ours.device, self.cap
         policy = Policy(options.sharing, self._keys, options.inplace, options.host_bytes)
+        if cap and cap.streams:
+            host_bytes = options.host_bytes or host_memory.total() // 4
+            policy = policy._replace(host_bytes=host_bytes, window=cap.shares.window)
+            ours = streamed(programs.ours, cap.streamed_among(given.tensors), policy.window)
+            programs = programs._replace(ours=ours)
+        if device not in self._machines:
+            triton, offload = options.uses_triton(device), bool(options.host_bytes or cap)
+            self._machines[device] = machine_in_hand(device, triton, self.may_run, offload)
         report = functools.partial(_count_if_alive, weakref.proxy(self.ledger), graph.where)
-        return Runner(graph, programs, policy, self._machines[device], report)
+        return Runner(graph, programs, policy, self._machines[device], report, cap)
 
     def _runner(self, graph: Graph, given: Given, call: Call) -> Runner | str:
         """Or why there is none."""
@@ -154,7 +188,16 @@ class Manager:
         def serves(runner: Runner) -> bool:
             return self.steps.serves(call.next_site(runner, given.tensors), given.values)
 
-        return self.variants[graph].runner(given.values, call, serves, self._new_runner)
+        make = functools.partial(self._new_runner, given)
+        found = self.variants[graph].runner(given.values, call, serves, make)
+        if isinstance(found, str) or not (self.cap and graph.whole):
+            return found
+        if (error := self.steps.shortfall([call.next_site(found, given.tensors)])) is None:
+            return found
+        del self.variants[graph]  # or its plan would serve the next, smaller batch
+        self._outgrow(self.cap, error)
+        self._forget_plans()
+        return self._runner(graph, given, call)
 
     def run(self, graph: Graph, inputs: Sequence[Any], call: Call) -> Any:
         """One graph of a call: planned, or else eagerly and counted."""
@@ -189,10 +232,19 @@ class Manager:
             with call.faking():
                 return runner.graph.eagerly(given)
         executable = site.compiled(self.steps.plan_for(site))
+        if self.cap and self.steps.latest:
+            self.cap.expect(self._needed(site, executable, given))
         if call.rehearsal:
             changed = [given.tensors[i] for i in (*executable.mutated, *runner.graph.joint.updates)]
             call.undo += [(x, x.clone()) for x in changed if x.grad_fn is None]
         return runner.run(executable, given, save=not call.rehearsal)
+
+    def _needed(self, site: Site, executable: Executable, given: Given) -> int:
+        """By the rest of the step, at this graph call's sizes."""
+        plan, latest = executable.plan, self.steps.latest
+        growth = executable.fit(given.values).peak_bytes / plan.peak_bytes if executable.fit else 1
+        peak = plan.peak_bytes if site.runner.graph.whole or not latest else latest.plan.peak_bytes
+        return int(growth * (peak + plan.waste_bytes))
 
     def _run_part(self, site: Site, given: Given, call: Call) -> Any:
         """Run it, and note what `Gaps` needs to tell its work from that between the graphs."""

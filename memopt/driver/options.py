@@ -34,13 +34,27 @@ class Options:
         },
     )
     kernels: str = "auto"
+    memory: Any = None
 
     def __post_init__(self) -> None:
         Budget.parse(self.budget)
+        if self.memory is not None:
+            self._check_memory()
         one_of("sharing", self.sharing, "packed", "module_type", "none")
         one_of("inplace", self.inplace, True, False)
         self.host_bytes  # noqa: B018  # checks `offload`
         one_of("kernels", self.kernels, "auto", "triton", "torch")
+
+    def _check_memory(self) -> None:
+        if self.budget is not None:
+            raise BadInput(
+                "Give memory or budget, not both: memory caps the whole job, and budget one step"
+            )
+        if not (self.memory == "auto" or parse_bytes(self.memory) or parse_percent(self.memory)):
+            raise BadInput(
+                'memory must be bytes, a size such as "8GiB", a percentage of the card such as '
+                f'"50%", or "auto"; got {self.memory!r}'
+            )
 
     @property
     def host_bytes(self) -> int:

@@ -16,6 +16,7 @@ from ..plan.planner import Searches, plan_step
 from ..plan.step import Step
 from ..runtime import trials
 from ..runtime.executable import Executable
+from ..runtime.probe import free_bytes
 from ..sizes import format_bytes
 from .runner import Runner, planning
 
@@ -58,6 +59,7 @@ class Steps:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.searches: Searches = {}  # for graphs that are a part of many steps
+        self.latest: Planned | None = None
         self._planned: dict[tuple[Site, ...], Planned] = {}
         self._adopted: dict[Site, Plan] = {}
         self._rooms: dict[Site, Room] = {}
@@ -79,7 +81,7 @@ class Steps:
         self._largest_eager[trains] = max(self._largest_eager[trains], found.plan.eager_peak_bytes)
         if len(self._planned) >= _REMEMBERED:
             self._planned = {k: each for k, each in self._planned.items() if each.step.whole}
-        self._planned[key] = found
+        self._planned[key] = self.latest = found
         for site, plan in zip(sites, found.plan.plans):
             # Which graphs the next call will run is not known, so each keeps its tightest share.
             self._adopted[site] = min(self._adopted.get(site, plan), plan, key=_size)
@@ -103,6 +105,8 @@ class Steps:
             aim, limit = (each.limit(plan.eager_peak_bytes) for each in (budget, whole))
             if aim and limit and aim < plan.peak_bytes <= limit:  # a faster one may fit
                 plan = plan_step(step, whole, machine, searches)
+            if limit is None and plan.peak_bytes > (free := free_bytes(first.program.device)):
+                plan = plan_step(step, Budget(nbytes=free), machine, searches)
         return Planned(step, machine, plan, limit)
 
     def _room(self, planned: Planned) -> Room:

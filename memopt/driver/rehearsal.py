@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import compat, module_state
-from ..errors import first_line
+from ..errors import BudgetError, first_line
 from . import planned
 from .call import Call, EndOfRehearsal, Faking
 from .examples import Example
@@ -76,7 +76,8 @@ def rehearse_call(
     function, args = (previous, args) if previous else (type(model).forward, (model, *args))
     call = manager.begin(model, (args, kwargs))
     call.rehearsal, call.faking = True, faking
-    call.may_run = not isinstance(model, Reached)  # what a function changes could not be undone
+    # What a function changes could not be undone, and a capped model's weights not be copied.
+    call.may_run = not (isinstance(model, Reached) or call.capped)
     try:
         with contextlib.suppress(EndOfRehearsal):
             manager.make(call, function, args, kwargs)
@@ -116,7 +117,7 @@ def rehearse(model: nn.Module, manager: Manager, example: Example, mode: str | N
             return attempt()
         except _BAD_INPUT as error:
             files = {frame.filename for frame in traceback.extract_tb(error.__traceback__)}
-            if isinstance(error, torch.OutOfMemoryError) or planned.__file__ in files:
+            if isinstance(error, torch.OutOfMemoryError | BudgetError) or planned.__file__ in files:
                 raise  # not the model's fault
             cause = first_line(error)
             raise ValueError(

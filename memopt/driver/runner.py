@@ -1,5 +1,6 @@
 """Run one graph of one model, with whichever plan each of its call sites has been given."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from ..rewrite.patterns import for_tangents
 from ..rewrite.tile.forms import tiled_forms
 from ..runtime.autograd import connect
 from ..runtime.executable import Executable
-from ..runtime.forward import Forward
+from ..runtime.forward import Forward, Job
 from ..runtime.rerun import Rerun
 from ..runtime.stages import Topology
 from .graph import Graph, Programs
@@ -39,13 +40,14 @@ class Runner:
         policy: Policy,
         machine: Machine,
         ran_eagerly: Callable[[str], None],
+        job: Job | None,
     ) -> None:
         self.graph, self.policy, self.machine = graph, policy, machine
         self.program, self.eager_program, results = programs
         self.guards = Guards(self.program.symbols)
         self._results = formula(self.program.symbols, results)
-        self.ran_eagerly = ran_eagerly
-        self.topology = Topology(self.program)
+        self.ran_eagerly, self.job = ran_eagerly, job
+        self.topology = Topology(self.program, policy.window / 4 or math.inf)
         self.rerun = Rerun(graph.joint.run_eagerly, self.program, graph.autocast)
         self.pattern = self._likely_pattern()
         self.outputs_kept: bool | None = None  # through any backward so far

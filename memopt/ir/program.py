@@ -60,6 +60,7 @@ class Program:
     tables: frozenset[Storage] = frozenset()
     inlined: frozenset[Storage] = frozenset()  # read by forward's arithmetic in backward's loops
     deferred: tuple[Deferral, ...] = ()
+    streamed: frozenset[Storage] = frozenset()  # parameters that may live on the host
     symbols: Symbols = field(default_factory=lambda: Symbols({}))
     guards: tuple[str, ...] = ()  # of this form of it, beyond those that `symbols` has
 

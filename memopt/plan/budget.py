@@ -21,6 +21,7 @@ class Budget:
     slowdown: float = 1.12  # with neither: the smallest plan within this of the fastest's time
     largest_eager: int = 0  # at other sizes; a fraction is of this, if it is more
     share: float = 1.0  # of the limit to aim for, which leaves larger inputs room
+    frugal: bool = False  # the limit is only a ceiling: the default plan serves if it is below that
 
     @staticmethod
     def parse(budget: Any) -> "Budget":

@@ -12,6 +12,7 @@ from .search import SLOWEST
 _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena for
 # Copies get in the computation's way, and others may share the link: a smaller gain is no gain.
 _OFFLOAD_GAIN = 0.97
+_WORTH_PARKING = 1.45  # times the fastest plan's time, where offload was not asked for
 _SLOW_TO_PACK = 4000  # ops
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
 
@@ -19,8 +20,11 @@ _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the pea
 def choose(candidates: Candidates, budget: Budget, host_bytes: int = 0) -> StepPlan:
     """The plan for this budget, or the smallest if none fits. Offload may use `host_bytes`."""
     limit = 0 if budget.is_min else budget.limit(candidates.baseline.eager_peak)
-    plan = _quick(candidates, budget.slowdown) if limit is None else nearest(candidates, limit)
-    if not host_bytes:
+    plan = _quick(candidates, budget.slowdown) if limit is None or budget.frugal else None
+    if plan is None or (limit is not None and plan.peak_bytes > limit):
+        plan = nearest(candidates, limit or 0)
+    quick = plan.seconds <= _WORTH_PARKING * next(iter(candidates)).seconds
+    if not host_bytes or (budget.frugal and quick and plan.peak_bytes <= (limit or 0)):
         return plan
     goal = plan.peak_bytes if limit is None else limit  # by default, offload only buys time
     best = plan
@@ -90,7 +94,8 @@ def _reserved(step: StepPlan) -> int:
 
 
 def _layouts_within(candidates: Candidates, candidate: Candidate, limit: int) -> Iterator[StepPlan]:
-    if candidate.peak + candidates.fixed <= limit:
+    ahead = max(each.problem.window for each in candidates.frontiers) // 2  # the search ignores it
+    if candidate.peak + candidates.fixed + ahead <= limit:
         spills = (False,) if candidates.cuda_graphs else (False, True)
         plans = (candidates.plan(candidate, spill) for spill in spills)
         yield from (plan for plan in plans if plan.peak_bytes <= limit)

@@ -13,9 +13,10 @@ from .eager import eager_peak
 from .frontier import Frontier
 from .machine import Machine
 from .plan import Plan, StepPlan
-from .problem import backward_only, problems
+from .problem import Problem, backward_only, problems
 from .repeats import TiledCosts
 from .step import GraphCall, Policy, Pruned, Step, held_bytes
+from .streaming import with_fetches
 
 _HOST_BOUND = 0.75  # the share of the device's time at which the host starts to hold it up
 _WORTH_CUDA_GRAPHS = 384 << 20  # of eager's peak: below it, their workspace would undo the savings
@@ -58,13 +59,17 @@ def candidates(
 ) -> Candidates:
     """All that any budget could choose from."""
 
+    def posed(problem: Problem, call: GraphCall) -> Problem:
+        problem = dataclasses.replace(problem, accumulated=call.accumulated)
+        return with_fetches(problem, step.policy.window)
+
     def frontier(call: GraphCall) -> Frontier:
         own = machine.pricing(call.ours.full.device)
         key = call, own, largest_trial, cuda_graph_bytes * bool(own.card)
         if key not in searches or searches[key].interrupted:
             costs = TiledCosts(own, key[-1], largest_trial)
             rounds = (
-                [dataclasses.replace(each, accumulated=call.accumulated) for each in forms]
+                [posed(each, call) for each in forms]
                 for forms in problems(call.ours, costs, step.policy.inplace, call.tiled_forms)
             )
             searches[key] = Frontier(rounds, step.policy, step.whole)
@@ -78,6 +83,7 @@ def plan_backward(
 ) -> Plan:
     """One that only reads what forward saved. That is beside the budget, so it is kept small."""
     problem = backward_only(pruned, forward.schedule, saved, Costs(machine), policy.inplace)
+    problem = with_fetches(problem, policy.window)
     baseline = Baseline(forward.eager_peak_bytes, (forward.eager_peak_bytes,))
     found = Candidates([Frontier([[problem]], Policy("none"), whole=True)], baseline)
     return nearest(found, forward.peak_bytes).plans[0]
@@ -128,7 +134,7 @@ def _wants_cuda_graphs(step: Step, plan: StepPlan, machine: Machine) -> bool:
     eager = eager_peak([call.eager_footprint for call in step.calls])
     possible = machine.card and machine.triton and step.policy.sharing != "none"
     symbolic = any(call.ours.full.symbolic for call in step.calls)
-    if symbolic or not possible or eager < _WORTH_CUDA_GRAPHS:
+    if symbolic or step.policy.window or not possible or eager < _WORTH_CUDA_GRAPHS:
         return False
     instructions = (each for own in plan.plans for each in own.schedule.instructions)
     costs, ops = Costs(machine), [each.op for each in instructions for _ in range(each.trips)]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ..ir import Form, Instruction, Lifetime, Op, Schedule, Storage, needed_ops
 from .problem import Problem
 from .repeats import trip_counts
+from .streaming import hoisted
 from .timeline import Drop, Life, Slot, Timeline, expand
 
 
@@ -16,7 +17,8 @@ def schedule(problem: Problem, drops: frozenset[Drop]) -> Schedule:
     slots = [slot._replace(op=op) for slot, op in zip(backwards, ops) if op is not None]
     slots = _deliver_late(problem, slots[::-1])
     seconds = problem.costs.total_seconds([slot.op for slot in slots])
-    return dataclasses.replace(freeze(Timeline(problem, list(_opened(slots)))), seconds=seconds)
+    slots = list(_opened(hoisted(problem, slots)))
+    return dataclasses.replace(freeze(Timeline(problem, slots)), seconds=seconds)
 
 
 def _opened(slots: list[Slot]) -> Iterator[Slot]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from ..ir import Storage
 from .problem import Problem
+from .streaming import weight_drops
 from .timeline import Drop, Life, Timeline, expand
 
 SLOWEST = 3.0  # times the fastest candidate's time
@@ -44,11 +45,12 @@ def checkpointed_drops(problem: Problem) -> set[Drop]:
 
 
 def required_drops(problem: Problem) -> frozenset[Drop]:
-    """Those, outputs, which the caller may change, and parked tensors."""
+    """Those, outputs, which the caller may change, and what waits on the host."""
     program = problem.program
     outputs = {view.storage for view in program.outputs} - program.eager_saves
     drops = {(s, program.boundary) for s in outputs if problem.droppable(s)}
-    return frozenset([*drops, *checkpointed_drops(problem), *problem.parked.items()])
+    drops |= checkpointed_drops(problem) | weight_drops(problem)
+    return frozenset([*drops, *problem.parked.items()])
 
 
 def simulate(problem: Problem, drops: frozenset[Drop]) -> Timeline:

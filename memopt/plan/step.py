@@ -46,6 +46,7 @@ class Policy(NamedTuple):
     share_keys: Mapping[str, str] = {}  # by module path
     inplace: bool = True
     host_bytes: int = 0  # that offload may use
+    window: int = 0  # where weights stream: the bytes of them that may be on their way to the card
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,10 @@ class Step:
 
 
 def gradient_bytes(program: Program) -> int:
+    """Of those that stay on the card."""
     storages = (program.inputs[r.position].storage for r in program.receivers if r.is_input)
-    return sum(storage.nbytes for storage in storages if storage in program.parameters)
+    staying = program.parameters - program.streamed
+    return sum(storage.nbytes for storage in storages if storage in staying)
 
 
 def held_bytes(step: Step) -> int:

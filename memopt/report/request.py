@@ -32,6 +32,8 @@ class Request:
         if isinstance(self.model, torch.jit.ScriptModule):
             raise TypeError("model is TorchScript, which memopt cannot trace. Give its nn.Module")
         self.options = (api.optimize.__kwdefaults__ or {}) | keywords
+        if any([self.options.pop("memory"), self.options.pop("device")]):
+            raise BadInput("A report is of one step, where the model is: give no memory or device")
         inputs, kwargs = self.options.pop("example_inputs"), self.options.pop("example_kwargs")
         self.input_size, self.inputs, self.kwargs = input_size, inputs, kwargs
         tensors = [*self.model.parameters(), *self.model.buffers(), *tensors_in((inputs, kwargs))]

@@ -16,8 +16,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from .. import compat
+from ..cuda_driver import new_stream
 from . import lodgers
-from .cuda_driver import new_stream
 
 _SMALL = 16 << 20  # an arena this small does no harm among ordinary blocks
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import compat
+from ..host import blocks
 from ..ir import Pattern
 from .executable import Executable
 from .forward import Forward, Left
@@ -43,6 +44,7 @@ class Backward:
     def __init__(self, forward: Forward) -> None:
         self.forward, self.topology = forward, forward.owner.topology
         self.device = forward.executable.device
+        self.parked = job.backward_starts(forward) if (job := forward.owner.job) else ()
         self.started = False
         self.fresh: dict[int, torch.Tensor] = {}  # tangents that no pass has taken yet
         self.arrived: set[int] = set()
@@ -103,9 +105,11 @@ class Backward:
                 next(current.code, None)
 
     def _collect(self, receiver: int, gradient: torch.Tensor) -> None:
-        self.ready[receiver] = (
-            self.ready[receiver] + gradient if receiver in self.ready else gradient
-        )
+        if receiver in self.ready:
+            gradient = self.ready[receiver] + gradient
+        if receiver in self.parked and not gradient.requires_grad:
+            gradient = blocks.empty_like(gradient).copy_(gradient)
+        self.ready[receiver] = gradient
 
     def _start(self) -> None:
         tangents, self.fresh, self.started = self.fresh, {}, True
@@ -157,6 +161,8 @@ class Backward:
             saved = executable.saved_tensors(left.outside, left.arena, forward.values)
             given, outside, arena = [*left.given, *saved], [], None
             executable = forward.owner.rereading(executable, pattern, forward.values)
+            if forward.owner.job is not None:
+                forward.owner.job.expect(executable.plan.peak_bytes)
         sized = executable.sized(forward.values)
         code = executable.code.backward(given, sized, outside, arena, tangents)
         # Without hooks no code of the user's runs between the stages, so one check serves all.

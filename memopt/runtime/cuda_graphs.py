@@ -14,10 +14,10 @@ import torch
 
 from .. import compat
 from ..collector import collector_paused
+from ..cuda_driver import CudaGraph
 from ..errors import MemoptWarning, first_line
 from . import arena
 from .cublas import start_cublas
-from .cuda_driver import CudaGraph
 
 _MOST_CAPTURES = 6  # after that the addresses evidently keep changing
 _MOST_SIGHTINGS = 64

@@ -1,7 +1,7 @@
 """One training call's forward, and what it leaves for backward."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,11 +22,21 @@ class Owner(Protocol):
     program: Program
     topology: Topology
     rerun: Rerun
+    job: "Job | None"
 
     def rereading(self, forward: Executable, pattern: Pattern, values: Values) -> Executable: ...
     def saw(self, pattern: Pattern) -> None: ...
     def saw_outputs(self, kept: bool) -> None: ...
     def ran_eagerly(self, reason: str) -> None: ...
+
+
+class Job(Protocol):
+    """What a call tells a cap on memory."""
+
+    def waits(self, forward: "Forward") -> None: ...
+    def expect(self, peak_bytes: int) -> None: ...
+    def backward_starts(self, forward: "Forward") -> Collection[int]:
+        """Returns the receivers whose gradients must wait on the host."""
 
 
 class Left(NamedTuple):
@@ -53,6 +63,8 @@ class Forward:
         self.recording: Recording | None = owner.rerun.record(inputs, values)
         self.outputs, outside, arena = executable.forward(inputs, values)
         self.left: Left | None = self._left(inputs, outside, arena)
+        if owner.job is not None:
+            owner.job.waits(self)
         share = executable.plan.outputs_share
         # Those that matter to the peak; a loss is always kept.
         self.large_outputs = weakref.WeakSet(
@@ -65,6 +77,8 @@ class Forward:
         executable, program, given = self.executable, self.owner.program, list(inputs)
         watched = {view.storage: self.outputs[index] for index, view in executable.saved_outputs}
         watched.update(zip(executable.positions, inputs))
+        for storage in program.streamed:  # each fetch checks its weight
+            del watched[storage]
         with plain_execution(executable.device):
             copies = _copies([inputs[index] for index in executable.snapshots])
             watch = Watch(executable.plan, executable.fingerprinter, watched)

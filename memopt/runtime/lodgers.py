@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from .. import compat
-from .cuda_driver import new_stream
+from ..cuda_driver import new_stream
 
 _SMALL = 1 << 20  # the allocator has other blocks for these
 _SHARED = 20 << 20  # the size of block in which it keeps tensors of a few MiB together

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 
 import torch
 
@@ -33,6 +34,16 @@ def machine_in_hand(device: torch.device, triton: bool, may_run: bool, offload: 
         link_speed(device) if may_run and offload else PCIE_5,
     )
     return Machine("cuda", card, triton, allocator == "native", _Trials() if may_run else None)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What a step could have of the card now, with some left for the allocator's gaps."""
+    if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
+        return sys.maxsize
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+    reachable = min(allowed, free + torch.cuda.memory_reserved(device))
+    return max(1, int(0.9 * (reachable - torch.cuda.memory_allocated(device))))
 
 
 @functools.cache

@@ -7,6 +7,7 @@ that it reaches. An output that others depend on is also a receiver, in a stage 
 """
 
 import itertools
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -23,11 +24,12 @@ class Stage(NamedTuple):
 
 
 class Topology:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, most_bytes: float = math.inf) -> None:
+        """A stage ends once it has `most_bytes` of gradients, if not before."""
         flows, everything = program.reach(), frozenset(program.tangents)
         deliveries = [op for op in program.ops if op.form is Form.DELIVERS]
         total = sum(op.reads[0].nbytes for op in deliveries)
-        enough = max(total / _STAGES, min(_SMALLEST_STAGE, total / 3))
+        enough = min(most_bytes, max(total / _STAGES, min(_SMALLEST_STAGE, total / 3)))
 
         stages: list[Stage] = []
         filling: dict[frozenset[int], tuple[list[int], int]] = {}

@@ -29,7 +29,7 @@ class Reads(NamedTuple):
 def reads_by_delivery(plan: Plan, outputs: Iterable[View]) -> dict[int, Reads]:
     """For each gradient in turn, the inputs and outputs that are read since the one before."""
     program, found, since = plan.schedule.program, {}, []
-    shared = {view.storage for view in (*program.inputs, *outputs)}
+    shared = {view.storage for view in (*program.inputs, *outputs)} - program.streamed
     returned = {t for t in plan.schedule.lifetimes if t.role == "output"}
     as_in_eager = program.eager_saves - program.inlined
     for each in plan.schedule.instructions[plan.schedule.boundary + 1 :]:

@@ -12,6 +12,7 @@ import pathlib
 import sys
 import traceback
 
+import pytest
 import torch
 import torch.distributed as dist
 from compare import assert_planned
@@ -29,6 +30,7 @@ from driver.twins import (
     loss_of,
     step_peak,
 )
+from host import capped
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -213,6 +215,25 @@ def a_budget_counts_the_gathered_weights(device):
     budget = int(0.62 * step_peak(eager, x))
     assert step_peak(memopt.optimize(ours, budget=budget), x) <= budget
     assert_planned(ours)
+
+
+@scenario
+def ddp_under_a_cap_and_fsdp_refused(device):
+    def job(model):
+        wrapper = DDP(model)
+        optimizer, numbers = torch.optim.SGD(wrapper.parameters(), 0.1, momentum=0.9), []
+        for step in range(3):
+            with wrapper.no_sync():
+                wrapper(capped.batch(step)).backward()
+            wrapper(capped.batch(10 * step + dist.get_rank())).backward()
+            numbers.append(nn.utils.clip_grad_norm_(wrapper.parameters(), 0.5).item())
+            optimizer.step()
+            optimizer.zero_grad()
+        return numbers
+
+    assert_planned(capped.assert_like_resident(job))
+    with pytest.raises(ValueError, match="does not work under FSDP"):
+        capped.capped(shard(Tower(depth=2).to(device), device))
 
 
 @scenario

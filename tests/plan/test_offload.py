@@ -3,12 +3,12 @@ import copy
 import pytest
 import torch
 from compare import Lambda, assert_planned, observe, step_names
+from links import stall
 from memory import step_bytes
 from planning import planned, priced_as
 from torch import nn
 
 import memopt
-from memopt.ops import transfers
 from memopt.runtime import probe
 
 ROWS = (4096, 512)
@@ -118,15 +118,7 @@ def test_offload_lowers_the_floor_and_is_never_planned_slower(device, monkeypatc
 )
 def test_results_survive_a_stalled_stream(device, stalled, retain, speed, budget, monkeypatch):
     monkeypatch.setattr(probe, "link_speed", lambda device: speed)
-    copy_aside = transfers._copy_aside
-
-    def slow(host, target, source, device):
-        stream = transfers.side_stream(device) if stalled == "copies" else None
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(20_000_000)
-        copy_aside(host, target, source, device)
-
-    monkeypatch.setattr(transfers, "_copy_aside", slow)
+    stall(monkeypatch, stalled, device)
     model = noisy().to(device)
     ours = memopt.optimize(copy.deepcopy(model), budget=budget, offload=True)
     for _ in range(2):  # new data, so that stale memory cannot pass

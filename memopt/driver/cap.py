@@ -1,0 +1,237 @@
+"""A cap on all that one model's job reserves on the card: `optimize(model, memory=...)`.
+
+If everything fits, nothing streams. Otherwise plans fetch every large weight. Whatever room
+they leave holds some of those for good, so that their fetch is a copy within the card.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import compat
+from ..errors import BadInput, CapError
+from ..host import blocks, optimizers
+from ..host.gradients import Sender
+from ..host.residence import Residence, Weight
+from ..ops import transfers
+from ..plan.budget import Budget
+from ..runtime.forward import Forward
+from ..sizes import parse_bytes, parse_percent
+from . import moving
+from .limiter import Limiter
+from .shares import Shares
+
+_FULLEST = 0.92  # of what is usable: if weights and their state take more, no step fits beside them
+_HEADROOM = 1.1  # over a step's peak, so that a slightly larger step moves nothing
+
+
+def cap_bytes(memory: Any, device: torch.device) -> int:
+    if nbytes := parse_bytes(memory):
+        return nbytes
+    if device.type != "cuda":
+        raise BadInput(f"memory={memory!r} is a share of a GPU, but the device is {device}")
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    if share := parse_percent(memory):
+        return int(share * total)
+    return min(int(0.97 * free), allowed - torch.cuda.memory_reserved(device))
+
+
+class Cap:
+    def __init__(self, model: nn.Module, memory: Any, device: torch.device) -> None:
+        """Nothing moves until `adopt`."""
+        moving.check_movable(model)
+        weights = moving.weights_of(model)
+        self.model, self.device = weakref.ref(model), device
+        self.origin = weights[0].device if weights else device
+        self.nbytes = cap_bytes(memory, device) + (memory == "auto") * self._on_card(weights)
+        self.shares, self.residence = Shares(self.nbytes), Residence()
+        self.residence.trains = model.training and torch.is_grad_enabled()
+        self.streams = False
+        self.sender = Sender(self.residence, self.shares.window)
+        self.epoch = 0  # plans of an earlier one no longer hold
+        self._fixed = self._working = 0  # bytes: of what never streams, and kept free for steps
+        self._forwards = weakref.WeakSet[Forward]()
+        self._seen: Hashable = None
+        self._limiter: Limiter | None = None
+        blocks.keep_idle_for(self)
+
+    def _on_card(self, weights: Sequence[torch.Tensor]) -> int:
+        here = (each for each in weights if each.device == self.device and not blocks.on_host(each))
+        return sum(each.nbytes for each in here)
+
+    def _overflows(self, weights: Sequence[torch.Tensor]) -> bool:
+        return sum(map(self.residence.cost, weights)) > _FULLEST * self.shares.usable
+
+    def _large(self, weights: Sequence[torch.Tensor], shares: Shares) -> list[torch.Tensor]:
+        costs = [self.residence.cost(each) for each in weights]
+        staying = shares.staying([each.nbytes for each in weights], costs)
+        return [each for index, each in enumerate(weights) if index not in staying]
+
+    def check(self) -> None:
+        """Raise if no step at all could run."""
+        weights = self._weights(anywhere=True)
+        large = self._large(weights, self.shares)
+        largest = max(large, key=lambda each: each.nbytes, default=None)
+        needed = 0 if largest is None else largest.nbytes + self.residence.gradient_bytes(largest)
+        if self._overflows(weights) and needed >= self._left_by(self.shares, weights):
+            raise self.too_small(needed, "its weights alone, before any activations")
+
+    def adopt(self) -> None:
+        model, weights = self.model(), self._weights(anywhere=True)
+        self.streams = self._overflows(weights)
+        leaving = self._large(weights, self.shares) if self.streams else []
+        self._check_host(leaving)
+        assert model is not None
+        moving.bring(model, self.device, leaving)
+        self._limiter = Limiter(self.device, self.shares.limit - self._on_card(self._weights()))
+        optimizers.serve(self)
+        self.settle()
+
+    def _check_host(self, leaving: Sequence[torch.Tensor]) -> None:
+        """A weight that is on the host already only changes its memory."""
+        new = (w for w in leaving if w.device.type != "cpu" and not blocks.on_host(w))
+        gradients = (self.residence.gradient_bytes(w) for w in leaving if w.grad is None)
+        moving.check_host(sum(each.nbytes for each in new) + sum(gradients))
+
+    def release(self) -> None:
+        """Leave the model where it came from, and the optimizers' state with it."""
+        optimizers.forget(self)
+        self.sender.watch([])
+        if (model := self.model()) is None:
+            return
+        state = [each for weight in self._weights() for each in self.residence.state_of(weight)]
+        try:
+            moving.take_back(model, self.origin)
+        except torch.OutOfMemoryError:
+            moving.take_back(model, torch.device("cpu"))
+        for each in state:
+            each.data = each.to(next(model.parameters()).device, copy=blocks.on_host(each))
+            blocks.release_idle()
+
+    def _weights(self, anywhere: bool = False) -> list[torch.Tensor]:
+        weights = moving.weights_of(model) if (model := self.model()) is not None else []
+        return [each for each in weights if anywhere or each.device == self.device]
+
+    def owns(self, weight: torch.Tensor) -> bool:
+        return weight in self.residence.weights
+
+    def limited(self) -> contextlib.AbstractContextManager[None]:
+        return self._limiter.applied() if self._limiter else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        optimizers.end_broken_step()
+        if self._limiter is None:  # it was loaded or copied with its model
+            self.adopt()
+        self.residence.trains |= torch.is_grad_enabled()
+        # Outside plans, autocast would keep a copy of every weight on the card.
+        caches = torch.is_autocast_cache_enabled()
+        with self.limited():
+            self.settle()
+            torch.set_autocast_cache_enabled(False)
+            try:
+                yield
+            finally:
+                torch.set_autocast_cache_enabled(caches)
+
+    def waits(self, forward: Forward) -> None:
+        self._forwards.add(forward)
+
+    def backward_starts(self, forward: Forward) -> list[int]:
+        """Autograd holds a weight's gradient back until all calls that used it have given one."""
+        stack = contextlib.ExitStack()
+        stack.enter_context(self.limited())
+        compat.autograd.however_backward_ends(stack.close)
+        compat.autograd.after_backward(transfers.check_weights)
+        others = (each.left for each in self._forwards if each is not forward and each.left)
+        shared = {id(each) for left in others for each in left.given if each.requires_grad}
+        if not (shared and forward.left):
+            return []
+        program, given = forward.owner.program, forward.left.given
+        return [
+            number
+            for number, (is_input, at) in enumerate(program.receivers)
+            if is_input
+            and program.inputs[at].storage in program.streamed
+            and id(given[at]) in shared
+        ]
+
+    def settle(self) -> None:
+        """Take in weights that were added, replaced, frozen or thawed."""
+        weights, known = self._weights(), self.residence
+        if self._seen == self._outline(weights):
+            return
+        if not self.streams and self._overflows(weights):
+            self.streams, self._fixed = True, -1
+        large = self._large(weights, self.shares) if self.streams else []
+        self._check_host(large)
+        streaming = {id(each) for each in (*large, *known.streaming())}
+        before, known.weights = known.weights, type(known.weights)()
+        for each in weights:
+            state_bytes = before[each].state_bytes if each in before else None
+            known.weights[each] = Weight(id(each) in streaming, blocks.on_host(each), state_bytes)
+        fixed = sum(self._held(each) for each in weights if id(each) not in streaming)
+        if fixed > self._fixed:
+            self._fixed, self.epoch = fixed + self.nbytes // 200, self.epoch + 1
+        self.sender.watch([each for each in known.streaming() if each.requires_grad])
+        self._place()
+
+    def _outline(self, weights: Sequence[torch.Tensor]) -> Hashable:
+        each = tuple((id(w), w.data_ptr(), w.requires_grad) for w in weights)
+        return each, self.streams, self.residence.trains, self.residence.resized
+
+    def _held(self, weight: torch.Tensor) -> int:
+        """Of one that never streams. Plans count its gradient."""
+        return self.residence.cost(weight) - self.residence.gradient_bytes(weight)
+
+    def _place(self) -> None:
+        known = self.residence
+        working = max(self._working, self.shares.stepping * known.trains)
+        known.room = max(0, self._for_steps() - working) if self._working else 0
+        known.shed()
+        if known.room:
+            known.fill()
+        self._seen = self._outline(self._weights())
+
+    def _for_steps(self) -> int:
+        sending = any(map(self.residence.gradient_bytes, self.residence.streaming()))
+        return self.shares.usable - self._fixed - self.shares.window * sending
+
+    def _left_by(self, shares: Shares, weights: Sequence[torch.Tensor]) -> int:
+        """For a step under another cap, whose plan may fetch further ahead."""
+        large = self._large(weights, shares)
+        sending = any(map(self.residence.gradient_bytes, large))
+        fixed = sum(map(self.residence.cost, weights)) - sum(map(self.residence.cost, large))
+        ahead = shares.window - self.shares.window
+        return shares.usable - fixed - shares.cap // 200 - shares.window * sending - ahead
+
+    def budget(self) -> Budget:
+        return Budget(nbytes=max(1, self._for_steps()), slowdown=1.08, frugal=self.streams)
+
+    def streamed_among(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        homes = {each.untyped_storage() for each in self.residence.streaming()}
+        plain = (each if compat.tensors.has_storage(each) else None for each in tensors)
+        return [at for at, t in enumerate(plain) if t is not None and t.untyped_storage() in homes]
+
+    def expect(self, peak_bytes: int) -> None:
+        """Make room for so much, beside what earlier calls have saved for their backward."""
+        peak_bytes += sum(each.executable.saved_bytes for each in self._forwards if each.left)
+        if self.streams and min(peak_bytes, self._for_steps()) > self._working:
+            self._working = min(int(_HEADROOM * peak_bytes), self._for_steps())
+            self._place()
+
+    def start_streaming(self) -> None:
+        self.streams, self._fixed = True, -1
+        self.settle()
+
+    def too_small(self, peak_bytes: int, culprit: str) -> CapError:
+        weights, cap = self._weights(anywhere=True), self.nbytes
+        while cap == self.nbytes or self._left_by(Shares(cap), weights) < peak_bytes:
+            cap += cap // 100 + 1
+        return CapError(self.nbytes, cap, culprit)

@@ -1,0 +1,103 @@
+"""Tensors in pinned host memory of just their size. PyTorch would round up to a power of two."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import threading
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from .. import compat, cuda_driver, host_memory
+from ..errors import MemoptWarning, TooLittleHostMemory
+
+_lock = threading.RLock()
+
+
+class _Block(NamedTuple):
+    address: int
+    release: Callable[[], object]
+
+
+_idle: dict[tuple[torch.device, int], list[_Block]] = defaultdict(list)
+_jobs = weakref.WeakSet[object]()
+_in_use = weakref.WeakSet[torch.UntypedStorage]()
+
+
+def _new_block(nbytes: int, device: torch.device) -> _Block:
+    if nbytes > (available := host_memory.available()):
+        raise TooLittleHostMemory(nbytes, available)
+    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # huge pages are far quicker to pin
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    if device.type != "cuda":
+        return _Block(address, pages.close)
+    try:
+        mapped = cuda_driver.pin(address, nbytes, device)
+    except cuda_driver.DriverError:
+        _warn_of_refusal()
+        mapped = cuda_driver.allocate_unpinned(nbytes, device)
+        return _Block(mapped, functools.partial(cuda_driver.free, mapped, device))
+
+    def release() -> None:
+        cuda_driver.unpin(address, device)
+        pages.close()
+
+    return _Block(mapped, release)
+
+
+@functools.cache
+def _warn_of_refusal() -> None:
+    message = "The system refuses to pin more host memory, so memopt's copies will be slower"
+    warnings.warn(message, MemoptWarning, stacklevel=2)
+
+
+def storage(nbytes: int, device: torch.device) -> torch.UntypedStorage:
+    """Pinning is slow, so the block of a storage that has died serves the next of its size."""
+    key = device, nbytes
+    with _lock:
+        block = _idle[key].pop() if _idle[key] else _new_block(max(1, nbytes), device)
+        made = compat.memory.storage_at(block.address, device, nbytes)
+        _in_use.add(made)
+    weakref.finalize(made, _give_back, key, block).atexit = False
+    return made
+
+
+def _give_back(key: tuple[torch.device, int], block: _Block) -> None:
+    _idle[key].append(block)
+    _release_if_unwanted()
+
+
+def keep_idle_for(job: object) -> None:
+    """Blocks are kept for reuse only while some such object lives."""
+    _jobs.add(job)
+    weakref.finalize(job, _release_if_unwanted).atexit = False
+
+
+def _release_if_unwanted() -> None:
+    if not any(True for _ in _jobs):
+        release_idle()
+
+
+def release_idle() -> None:
+    with _lock:
+        for blocks in list(_idle.values()):
+            while blocks:
+                blocks.pop().release()
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    return compat.tensors.has_storage(tensor) and tensor.untyped_storage() in _in_use
+
+
+def empty_like(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """With a storage of its own, as safetensors wants."""
+    strides = torch.empty_like(tensor, device="meta").stride()
+    memory = storage(tensor.numel() * tensor.itemsize, device or tensor.device)
+    return compat.memory.flat(memory).view(tensor.dtype).as_strided(tensor.shape, strides)

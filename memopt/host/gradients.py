@@ -1,0 +1,125 @@
+"""Send the gradients of weights on the host after them, as backward makes them.
+
+Autograd leaves each on the card as `.grad`. If there was one already, that is put aside first, and
+comes up to be added on the card. Backward goes on meanwhile.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import compat
+from . import blocks, link
+from .residence import Residence
+
+
+class _Piece(NamedTuple):
+    new: torch.Tensor  # on the card
+    home: torch.Tensor
+    old: torch.Tensor | None  # the card's copy of what was at home
+    arrival: link.Arrival
+
+
+class Sender:
+    def __init__(self, residence: Residence, window: int) -> None:
+        """What is under way takes at most `window` bytes, beside the latest gradient."""
+        self.residence, self.share = residence, window // 3
+        self._rising, self._falling = deque[_Piece](), deque[_Piece]()
+        self._under_way: set[int] = set()
+        self._aside = WeakIdKeyDictionary()
+        self._hooks: dict[int, tuple[Any, ...]] = {}
+
+    def watch(self, weights: list[torch.Tensor]) -> None:
+        """These and no others."""
+        nodes = {id(each): compat.autograd.accumulator(each) for each in weights}
+        for key, (node, *handles) in list(self._hooks.items()):
+            if nodes.get(key) is not node:
+                del self._hooks[key]
+                for handle in handles:
+                    handle.remove()
+        for weight in weights:
+            if id(weight) not in self._hooks:
+                before = nodes[id(weight)].register_prehook(_weakly(self._put_aside, weight))
+                after = compat.autograd.hook_accumulated(weight, _weakly(self._send, weight))
+                self._hooks[id(weight)] = nodes[id(weight)], before, after
+
+    def _put_aside(self, weight: torch.Tensor, arriving: tuple[torch.Tensor | None]) -> None:
+        if id(weight) in self._under_way:
+            self.drain()
+        if self._travels(weight, arriving[0]) and self._is_at_home(weight, weight.grad):
+            self._aside[weight], weight.grad = weight.grad, None
+
+    def _travels(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> bool:
+        plain = gradient is not None and compat.tensors.is_plain(gradient)
+        return plain and not torch.is_grad_enabled() and self.residence.keeps_on_host(weight)
+
+    def _is_at_home(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> bool:
+        there = gradient is not None and blocks.on_host(gradient) and not gradient.requires_grad
+        return there and gradient is not None and gradient.stride() == weight.stride()
+
+    def _send(self, weight: torch.Tensor, _: torch.Tensor) -> None:
+        new, old = weight.grad, self._aside.pop(weight, None)
+        if new is None or not self._travels(weight, new) or (old is None and blocks.on_host(new)):
+            return
+        home = blocks.empty_like(new) if old is None else old
+        if new.stride() != home.stride():
+            new = torch.empty_like(home).copy_(new)
+        if not self._under_way:
+            compat.autograd.however_backward_ends(self.drain)
+        self._under_way.add(id(weight))
+        weight.grad, count = home, max(1, self.share // new.itemsize)
+        for piece, place in zip(*(link.in_memory_order(t).split(count) for t in (new, home))):
+            self._advance(self.share - piece.nbytes)
+            if old is None:
+                self._let_fall(piece, place)
+            else:
+                copy = torch.empty_like(piece)
+                arrival = link.upload([(copy, place)], new.device)
+                self._rising.append(_Piece(piece, place, copy, arrival))
+        # Other hooks, and DistributedDataParallel's, read it at once.
+        watched = compat.autograd.has_gradient_hooks(weight) or _is_distributed()
+        if watched or new.nbytes > self.share:
+            self.drain()
+
+    def _advance(self, most: int) -> None:
+        while sum(each.new.nbytes for each in self._rising) > most:
+            new, home, old, arrival = self._rising[0]
+            arrival()
+            self._rising.popleft()
+            assert old is not None
+            self._let_fall(new.add_(old), home)
+
+    def _let_fall(self, new: torch.Tensor, home: torch.Tensor) -> None:
+        self._land(self.share - new.nbytes)
+        self._falling.append(_Piece(new, home, None, link.download([(home, new)], new.device)))
+
+    def _land(self, most: int) -> None:
+        while sum(each.new.nbytes for each in self._falling) > most:
+            self._falling[0].arrival()
+            self._falling.popleft()
+
+    def drain(self) -> None:
+        """After this, the computing stream finds every gradient whole."""
+        with torch.no_grad():
+            self._advance(0)
+        self._land(0)
+        self._under_way.clear()
+
+
+def _weakly(method: Callable[..., None], weight: torch.Tensor) -> Callable[[Any], None]:
+    """A hook that keeps neither its weight nor its sender alive."""
+    owner, target = weakref.WeakMethod(method), weakref.ref(weight)
+
+    def hook(argument: Any) -> None:
+        if (alive := owner()) is not None:
+            alive(target(), argument)
+
+    return hook
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -1,0 +1,145 @@
+"""Meet every optimizer that steps a capped model's weights, whenever and however it was made."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .. import compat
+from .residence import Residence
+from .spilling import Spilling
+from .stepping import Stepper, can_step
+
+_PIECES = 100  # in a cap: the weights that are stepped at a time
+_SPILLED_BEYOND = 8  # the same, for what an unknown optimizer keeps on the card
+
+
+class Job(Protocol):
+    device: torch.device
+    nbytes: int
+    residence: Residence
+
+    def owns(self, weight: torch.Tensor) -> bool: ...
+    def limited(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+_jobs = weakref.WeakSet[Job]()
+_thread = threading.local()  # `stepping`: an unknown optimizer, its mode, and what ends that
+
+
+def serve(job: Job) -> None:
+    _hook_all()
+    _jobs.add(job)
+
+
+def forget(job: Job) -> None:
+    _jobs.discard(job)
+
+
+@functools.cache
+def _hook_all() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+    compat.optimizers.wrap_loading(_loading)
+    compat.optimizers.wrap_bucketing(_bucketing, _piece_for)
+
+
+def _weights(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def _job_with(weights: Iterable[torch.Tensor]) -> Job | None:
+    jobs = list(_jobs)
+    return (
+        next((job for weight in weights for job in jobs if job.owns(weight)), None)
+        if jobs
+        else None
+    )
+
+
+@compat.dynamo.disable
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    end_broken_step()
+    if getattr(_thread, "stepping", None) or (job := _job_with(_weights(optimizer))) is None:
+        return None
+    job.residence.optimizers.add(optimizer)
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if can_step(optimizer):
+        # With no weights, `step` only calls its closure. That is after all other hooks.
+        idle = compat.optimizers.stand_in(optimizer, [], optimizer.state)
+        return (idle, functools.partial(_step, optimizer, job, closure)), {}
+    mode = Spilling(job.device, job.nbytes // _SPILLED_BEYOND, compat.optimizers.RunningStep())
+    with contextlib.ExitStack() as stack:
+        stack.callback(job.residence.stepped, _weights(optimizer))
+        stack.enter_context(mode)
+        _thread.stepping = optimizer, mode, stack.pop_all()
+    if not callable(closure):
+        return None
+    outside = functools.partial(_outside, mode, closure)
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": outside}
+    return (args[0], outside, *args[2:]), kwargs
+
+
+@compat.dynamo.disable
+def _step(optimizer: Optimizer, job: Job, closure: Callable[[], Any] | None) -> Any:
+    loss = None if closure is None else closure()
+    with job.limited():
+        Stepper(optimizer, job.residence, job.device, job.nbytes // _PIECES).run()
+        job.residence.stepped(_weights(optimizer))
+    return loss
+
+
+def _outside(mode: Spilling, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with compat.optimizers.suspended(mode):
+        return closure(*args, **kwargs)
+
+
+@compat.dynamo.disable
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    stepping = getattr(_thread, "stepping", None)
+    if stepping and stepping[0] is optimizer and stepping[1].applies.is_ending():
+        _end()
+
+
+def end_broken_step() -> None:
+    """After an exception no hook is called, so the step's mode is still there, doing nothing."""
+    stepping = getattr(_thread, "stepping", None)
+    if stepping and not stepping[1].applies() and compat.optimizers.is_innermost(stepping[1]):
+        _end()
+
+
+def _end() -> None:
+    (*_, stack), _thread.stepping = _thread.stepping, None
+    stack.close()
+
+
+@contextlib.contextmanager
+def _loading(optimizer: Optimizer) -> Iterator[None]:
+    if (job := _job_with(_weights(optimizer))) is None:
+        yield
+        return
+    job.residence.optimizers.add(optimizer)
+    with job.limited():
+        with Spilling(job.device, job.nbytes // _SPILLED_BEYOND):
+            yield
+        job.residence.stepped(each for each in _weights(optimizer) if each in optimizer.state)
+
+
+def _bucketing(module: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
+    job = _job_with(module.parameters())
+    return contextlib.nullcontext() if job is None else Spilling(job.device, 0)
+
+
+def _piece_for(module: torch.nn.Module) -> int | None:
+    job = _job_with(module.parameters())
+    return None if job is None else job.nbytes // _PIECES
