@@ -8,6 +8,7 @@ import contextlib
 import copy
 import datetime
 import json
+import os
 import pathlib
 import sys
 import traceback
@@ -248,7 +249,8 @@ def main():
     torch.backends.cudnn.deterministic = True
     if device.type == "cuda":
         torch.cuda.set_device(0)
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    alone = device.type == "cuda" and os.environ["WORLD_SIZE"] == "1"  # NCCL cannot share a card
+    dist.init_process_group("nccl" if alone else "gloo", timeout=datetime.timedelta(seconds=120))
     outcomes, file = {}, folder / f"{dist.get_rank()}.json"
     for name, run in SCENARIOS.items():
         if not any(word in name for word in sys.argv[3:] or [""]):

@@ -34,6 +34,14 @@ def test_two_ranks(outcomes, name):
             pytest.fail(failure, pytrace=False)
 
 
+@pytest.mark.gpu
+def test_one_rank_with_nccl(tmp_path):
+    finished = launch.torchrun(ranks.__file__, "cuda", tmp_path, "fsdp", ranks=1)
+    assert finished.returncode == 0, finished.stderr[-3000:]
+    written = json.loads((tmp_path / "0.json").read_text())
+    assert written == {name: None for name in ranks.SCENARIOS if "fsdp" in name}
+
+
 def test_a_replica_uses_its_own_weights(pair):
     twins = pair(MLP(), ROWS)
 
