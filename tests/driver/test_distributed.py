@@ -1,6 +1,7 @@
 """Two gloo processes, on the CPU or sharing one GPU; and `nn.DataParallel`."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -36,10 +37,11 @@ def test_two_ranks(outcomes, name):
 
 @pytest.mark.gpu
 def test_one_rank_with_nccl(tmp_path):
-    finished = launch.torchrun(ranks.__file__, "cuda", tmp_path, "fsdp", ranks=1)
+    names = [name for name in ranks.SCENARIOS if re.search("shard|gathered|fsdp", name)]
+    finished = launch.torchrun(ranks.__file__, "cuda", tmp_path, *names, ranks=1)
     assert finished.returncode == 0, finished.stderr[-3000:]
     written = json.loads((tmp_path / "0.json").read_text())
-    assert written == {name: None for name in ranks.SCENARIOS if "fsdp" in name}
+    assert written == dict.fromkeys(names)
 
 
 def test_a_replica_uses_its_own_weights(pair):
