@@ -38,12 +38,14 @@ def train(model: nn.Module, steps: int, words: int) -> list[float]:
 
 
 def savings(model: nn.Module) -> str:
+    """As predicted for the backbone. TRL's own head, which works in chunks, runs as it is."""
     status = memopt.status(model)
     plan = max(status.plans, key=lambda plan: plan.eager_peak_bytes)
     ours, eager = plan.peak_bytes / 2**20, plan.eager_peak_bytes / 2**20
     return (
         f"{status.planned_calls} calls planned, {sum(status.eager_calls.values())} eager. "
-        f"The plan needs {ours:.0f} MiB where eager needs {eager:.0f}: {eager - ours:.0f} MiB saved"
+        f"The backbone needs {ours:.0f} MiB where eager's needs {eager:.0f}: "
+        f"{eager - ours:.0f} MiB saved"
     )
 
 
