@@ -78,10 +78,14 @@ class Attention:
 
     @property
     def reference_workspace(self) -> int:
+        return self._slice_bytes(copies=1)
+
+    def _slice_bytes(self, copies: int) -> int:
+        """Its mask, and so many copies of its result and of repeated keys and values."""
         rows, size = min(self.lengths[0], _REFERENCE_ROWS), self.dtype.itemsize
-        mask = rows * self.lengths[1] * (2 + size)
         repeated = self.lengths[1] * sum(self.widths) * (self.heads[0] > self.heads[1])
-        return self.batch * (mask + self.heads[0] * (repeated + rows * self.widths[1]) * size)
+        tensors = copies * self.heads[0] * (repeated + rows * self.widths[1]) * size
+        return self.batch * (rows * self.lengths[1] * (2 + size) + tensors)
 
     def reference(self, *tensors: torch.Tensor) -> None:
         query, key, value, *tables, out, _ = tensors
@@ -141,7 +145,7 @@ class AttentionBackward(Attention):
     def reference_workspace(self) -> int:
         gradients = self.batch * self.lengths[1] * sum(self.widths) * self.heads[1]
         sums = 4 * gradients if self.dtype.itemsize < 4 else 0
-        return 2 * super().reference_workspace + gradients * self.dtype.itemsize + sums
+        return self._slice_bytes(copies=2) + gradients * self.dtype.itemsize + sums
 
     def reference(self, *tensors: torch.Tensor) -> None:
         query, key, value, slope, of_queries, of_keys, _, _, of_query, *results = tensors
@@ -154,6 +158,7 @@ class AttentionBackward(Attention):
             of_query[:, :, rows], *rest = torch.autograd.grad(out, operands, slope[:, :, rows])
             for total in sums:
                 total[:, :, seen] += rest.pop(0)
+            del out  # before the next slice makes its own
         for result, total in zip(results, sums):
             result.copy_(total)
 
