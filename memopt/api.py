@@ -117,7 +117,8 @@ def optimize(
     if function is not None and (memory is not None or device is not None):
         raise BadInput("memory and device are for a module, whose weights memopt can place")
     target = _device_for(module, device, memory)
-    options.uses_triton(target)
+    if device is not None or next(module.parameters(), None) is not None:
+        options.uses_triton(target)
     if previous and previous.manager and previous.manager.cap:
         previous.manager.cap.release()
         previous.manager = Manager(dataclasses.replace(previous.manager.options, memory=None))

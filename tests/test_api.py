@@ -12,6 +12,7 @@ from memopt.driver.examples import Example, example_for, shapes_of
 from memopt.driver.manager import Manager
 from memopt.driver.options import Options
 from memopt.driver.rehearsal import rehearse
+from memopt.kernels import support
 from memopt.plan.budget import Budget
 
 SIZE = (4, 3, 8, 8)
@@ -171,3 +172,8 @@ def test_a_large_batch_is_filled_only_if_the_model_must_run(device, before, monk
     assert before is not torch.sin or memopt.status(model).plans == plans
     with pytest.raises(ValueError, match=r"fails on input_size=\(4, 7\): .*cannot be multiplied"):
         memopt.optimize(model, (4, 7))
+
+
+def test_a_module_without_weights_may_ask_for_triton_wherever_it_will_run(monkeypatch):
+    monkeypatch.setattr(support, "triton_runs_on", lambda device: device.type == "cuda")
+    assert memopt.status(memopt.optimize(torch.nn.ReLU(), kernels="triton")).optimized

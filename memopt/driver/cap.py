@@ -55,8 +55,10 @@ class Cap:
         self.streams = False
         self.sender = Sender(self.residence, self.shares.window)
         self.epoch = 0  # plans of an earlier one no longer hold
-        self._fixed = self._working = 0  # bytes: of what never streams, and kept free for steps
+        # In bytes: what never streams, the largest step, and what is kept free for steps.
+        self._fixed = self._step = self._working = 0
         self._forwards = weakref.WeakSet[Forward]()
+        self._at_first = self._others = 0  # on the card: of its weights, and of small strangers
         self._seen: Hashable = None
         self._limiter: Limiter | None = None
         blocks.keep_idle_for(self)
@@ -89,7 +91,8 @@ class Cap:
         self._check_host(leaving)
         assert model is not None
         moving.bring(model, self.device, leaving)
-        self._limiter = Limiter(self.device, self.shares.limit - self._on_card(self._weights()))
+        self._at_first = self._on_card(self._weights())
+        self._limiter = Limiter(self.device, self.shares.limit - self._at_first)
         optimizers.serve(self)
         self.settle()
 
@@ -132,6 +135,7 @@ class Cap:
         self.residence.trains |= torch.is_grad_enabled()
         # Outside plans, autocast would keep a copy of every weight on the card.
         caches = torch.is_autocast_cache_enabled()
+        self._count_strangers()
         with self.limited():
             self.settle()
             torch.set_autocast_cache_enabled(False)
@@ -139,6 +143,19 @@ class Cap:
                 yield
             finally:
                 torch.set_autocast_cache_enabled(caches)
+
+    def _count_strangers(self) -> None:
+        """A few are the batch, which fits the cap. Many are another model, which comes on top."""
+        assert self._limiter is not None
+        ours = self.residence.held_bytes() + self._waiting_bytes() - self._at_first
+        strangers = max(0, self._limiter.allocated_since() - ours)
+        self._others = strangers * (strangers <= self.nbytes // 8)
+        beyond = self._step + self._others - self._for_steps() - self.nbytes // 32
+        self._limiter.extra = max(0, beyond) if self._others else int(_HEADROOM * strangers)
+
+    def _waiting_bytes(self) -> int:
+        """What earlier calls have saved, for a backward that is still to come."""
+        return sum(each.executable.saved_bytes for each in self._forwards if each.left)
 
     def waits(self, forward: Forward) -> None:
         self._forwards.add(forward)
@@ -220,8 +237,9 @@ class Cap:
         return [at for at, t in enumerate(plain) if t is not None and t.untyped_storage() in homes]
 
     def expect(self, peak_bytes: int) -> None:
-        """Make room for so much, beside what earlier calls have saved for their backward."""
-        peak_bytes += sum(each.executable.saved_bytes for each in self._forwards if each.left)
+        """Make room for so much more."""
+        self._step = max(self._step, peak_bytes)
+        peak_bytes += self._waiting_bytes() + self._others
         if self.streams and min(peak_bytes, self._for_steps()) > self._working:
             self._working = min(int(_HEADROOM * peak_bytes), self._for_steps())
             self._place()

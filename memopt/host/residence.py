@@ -77,6 +77,11 @@ class Residence:
     def on_card_bytes(self) -> int:
         return sum(self.cost(each) for each in self.streaming() if not self.keeps_on_host(each))
 
+    def held_bytes(self) -> int:
+        """On the card now, where gradients and state may not be there yet."""
+        here = [(w, known) for w, known in self.weights.items() if not known.on_host]
+        return sum(w.nbytes * (1 + (w.grad is not None)) + (k.state_bytes or 0) for w, k in here)
+
     def streaming(self) -> list[torch.Tensor]:
         return [weight for weight, known in self.weights.items() if known.streams]
 

@@ -138,7 +138,7 @@ def _aligned(b: Builder, x: View) -> View:
     return made.view
 
 
-def _widens(a: torch.Tensor) -> bool:
+def widens(a: torch.Tensor | View) -> bool:
     """Whether `mm` gives a float32 result for such operands."""
     in_half = a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
     return not in_half and torch.cuda.get_device_capability(a.device) >= (8, 0)
@@ -154,7 +154,7 @@ def product_in_parts(*operands: torch.Tensor, out: torch.Tensor) -> None:
     elif m < a.shape[0] and a.stride(0) == 1:
         for part in (slice(m), slice(m, None)):
             product_in_parts(*bias, a[part], b, out=out[part])
-    elif k < a.shape[1] and _widens(a):
+    elif k < a.shape[1] and widens(a):
         # Summed in float32: beside a rounded bulk, the remainder would be rounded away every time.
         total = torch.mm(a[:, :k], b[:k], out_dtype=torch.float32)
         total.addmm_(a[:, k:].float(), b[k:].float())

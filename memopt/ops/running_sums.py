@@ -6,12 +6,12 @@ import functools
 import torch
 
 from ..ir import Measured, Op, View
-from .matmul import MM, _widens
+from .matmul import MM, widens
 
 
 def _is_direct(left: torch.Tensor | View, total: torch.Tensor | View) -> bool:
     """Whether the library can write to the total itself."""
-    return left.dtype == total.dtype or (left.device.type == "cuda" and _widens(left))  # type: ignore[arg-type]
+    return left.dtype == total.dtype or (left.device.type == "cuda" and widens(left))
 
 
 def _product(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor, adds: bool) -> None:

@@ -13,6 +13,7 @@ _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena fo
 # Copies get in the computation's way, and others may share the link: a smaller gain is no gain.
 _OFFLOAD_GAIN = 0.97
 _WORTH_PARKING = 1.45  # times the fastest plan's time, where offload was not asked for
+_WASTE_COSTS = 1.06  # at most, in time
 _SLOW_TO_PACK = 4000  # ops
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
 
@@ -23,6 +24,8 @@ def choose(candidates: Candidates, budget: Budget, host_bytes: int = 0) -> StepP
     plan = _quick(candidates, budget.slowdown) if limit is None or budget.frugal else None
     if plan is None or (limit is not None and plan.peak_bytes > limit):
         plan = nearest(candidates, limit or 0)
+    if budget.nbytes and limit:
+        plan = _with_its_waste(candidates, plan, limit)
     quick = plan.seconds <= _WORTH_PARKING * next(iter(candidates)).seconds
     if not host_bytes or (budget.frugal and quick and plan.peak_bytes <= (limit or 0)):
         return plan
@@ -43,6 +46,20 @@ def choose(candidates: Candidates, budget: Budget, host_bytes: int = 0) -> StepP
 def nearest(candidates: Candidates, limit: int) -> StepPlan:
     """The fastest plan within the limit, or else the one with the lowest peak."""
     return _within(candidates, limit) or _smallest(candidates)
+
+
+def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepPlan:
+    """Who gives bytes has no more. So the allocator's gaps fit too, unless that costs much time."""
+
+    def reserved(step: StepPlan) -> int:
+        return step.peak_bytes + max(each.waste_bytes for each in step.plans)
+
+    if not plan.peak_bytes <= limit < reserved(plan):
+        return plan
+    slowest, room = _WASTE_COSTS * plan.seconds, limit - (reserved(plan) - plan.peak_bytes)
+    quick = itertools.takewhile(lambda each: each.seconds <= slowest, _worth_packing(candidates))
+    smaller = (each for candidate in quick for each in _layouts_within(candidates, candidate, room))
+    return min([plan, *itertools.islice(smaller, 2)], key=reserved)
 
 
 def _within(candidates: Candidates, limit: int) -> StepPlan | None:

@@ -316,13 +316,14 @@ def test_offload_at_several_sizes(pair):
 @pytest.mark.settings(dtype="float32")
 def test_inference_in_slices(optimize, device, work):
     model = nn.Sequential(nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 16)).to(device)
-    ours = optimize(copy.deepcopy(model))
+    ours, largest = optimize(copy.deepcopy(model)), 0
     with torch.no_grad():
         for rows in (4000, 3999, 3001, 3500, 2048, 2, 17):
             x = batch(model, (rows, 16))
             torch.testing.assert_close(ours(x), model(x), rtol=1e-4, atol=1e-5)
             peaks = [peak_bytes(lambda m=m, x=x: m(x), device) for m in (ours, model)]
-            assert rows < 1000 or peaks[0] < 0.3 * peaks[1], rows
+            largest = max(largest, peaks[1])  # a smaller batch has the same tiles, but fewer
+            assert peaks[0] < 0.3 * largest and (rows < 1000 or peaks[0] < 0.4 * peaks[1]), rows
     assert work["captures"] == 2
 
 

@@ -108,7 +108,7 @@ def test_a_new_length_changes_only_the_trips(device, kernels, loss):
             plans.append(plan_of(ours))
     assert_planned(ours)
     assert products_of_a_trip(ours)
-    assert len(set(plans[1:])) == 1
+    assert len({plan.schedule for plan in plans[1:]}) == 1
 
 
 def test_the_verifier_sees_what_a_second_trip_would_miss(device):
