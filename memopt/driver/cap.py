@@ -53,7 +53,7 @@ class Cap:
         self.shares, self.residence = Shares(self.nbytes), Residence()
         self.residence.trains = model.training and torch.is_grad_enabled()
         self.streams = False
-        self.sender = Sender(self.residence, self.shares.window)
+        self.sender = Sender(self.residence, self.shares.lookahead)
         self.epoch = 0  # plans of an earlier one no longer hold
         # In bytes: what never streams, the largest step, and what is kept free for steps.
         self._fixed = self._step = self._working = 0
@@ -218,15 +218,15 @@ class Cap:
 
     def _for_steps(self) -> int:
         sending = any(map(self.residence.gradient_bytes, self.residence.streaming()))
-        return self.shares.usable - self._fixed - self.shares.window * sending
+        return self.shares.usable - self._fixed - self.shares.lookahead * sending
 
     def _left_by(self, shares: Shares, weights: Sequence[torch.Tensor]) -> int:
         """For a step under another cap, whose plan may fetch further ahead."""
         large = self._large(weights, shares)
         sending = any(map(self.residence.gradient_bytes, large))
         fixed = sum(map(self.residence.cost, weights)) - sum(map(self.residence.cost, large))
-        ahead = shares.window - self.shares.window
-        return shares.usable - fixed - shares.cap // 200 - shares.window * sending - ahead
+        ahead = shares.lookahead - self.shares.lookahead
+        return shares.usable - fixed - shares.cap // 200 - shares.lookahead * sending - ahead
 
     def budget(self) -> Budget:
         return Budget(nbytes=max(1, self._for_steps()), slowdown=1.08, frugal=self.streams)

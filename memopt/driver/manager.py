@@ -171,8 +171,8 @@ class Manager:
         policy = Policy(options.sharing, self._keys, options.inplace, options.host_bytes)
         if cap and cap.streams:
             host_bytes = options.host_bytes or host_memory.total() // 4
-            policy = policy._replace(host_bytes=host_bytes, window=cap.shares.window)
-            ours = streamed(programs.ours, cap.streamed_among(given.tensors), policy.window)
+            policy = policy._replace(host_bytes=host_bytes, lookahead=cap.shares.lookahead)
+            ours = streamed(programs.ours, cap.streamed_among(given.tensors), policy.lookahead)
             programs = programs._replace(ours=ours)
         if device not in self._machines:
             triton, offload = options.uses_triton(device), bool(options.host_bytes or cap)

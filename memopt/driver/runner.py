@@ -47,7 +47,7 @@ class Runner:
         self.guards = Guards(self.program.symbols)
         self._results = formula(self.program.symbols, results)
         self.ran_eagerly, self.job = ran_eagerly, job
-        self.topology = Topology(self.program, policy.window / 4 or math.inf)
+        self.topology = Topology(self.program, policy.lookahead / 4 or math.inf)
         self.rerun = Rerun(graph.joint.run_eagerly, self.program, graph.autocast)
         self.pattern = self._likely_pattern()
         self.outputs_kept: bool | None = None  # through any backward so far

@@ -22,7 +22,7 @@ class Shares(NamedTuple):
         return self.limit - self.cap // 32 - min(self.cap // 8, 2 * _SEGMENT)
 
     @property
-    def window(self) -> int:
+    def lookahead(self) -> int:
         """For weights on their way to the card, and again for gradients on their way from it."""
         return min(self.cap // 14, 1 << 30)
 

@@ -25,9 +25,9 @@ class _Piece(NamedTuple):
 
 
 class Sender:
-    def __init__(self, residence: Residence, window: int) -> None:
-        """What is under way takes at most `window` bytes, beside the latest gradient."""
-        self.residence, self.share = residence, window // 3
+    def __init__(self, residence: Residence, lookahead: int) -> None:
+        """What is under way takes at most `lookahead` bytes, beside the latest gradient."""
+        self.residence, self.share = residence, lookahead // 3
         self._rising, self._falling = deque[_Piece](), deque[_Piece]()
         self._under_way: set[int] = set()
         self._aside = WeakIdKeyDictionary()

@@ -12,7 +12,7 @@ from .search import SLOWEST
 _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena for
 # Copies get in the computation's way, and others may share the link: a smaller gain is no gain.
 _OFFLOAD_GAIN = 0.97
-_WORTH_PARKING = 1.45  # times the fastest plan's time, where offload was not asked for
+_BRISK = (1.15, 1.45)  # times the fastest plan's time
 _WASTE_COSTS = 1.06  # at most, in time
 _SLOW_TO_PACK = 4000  # ops
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
@@ -21,13 +21,12 @@ _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the pea
 def choose(candidates: Candidates, budget: Budget, host_bytes: int = 0) -> StepPlan:
     """The plan for this budget, or the smallest if none fits. Offload may use `host_bytes`."""
     limit = 0 if budget.is_min else budget.limit(candidates.baseline.eager_peak)
-    plan = _quick(candidates, budget.slowdown) if limit is None or budget.frugal else None
-    if plan is None or (limit is not None and plan.peak_bytes > limit):
-        plan = nearest(candidates, limit or 0)
+    if budget.frugal and (plan := _frugal(candidates, budget.slowdown, limit or 0, host_bytes)):
+        return plan
+    plan = _quick(candidates, budget.slowdown) if limit is None else nearest(candidates, limit)
     if budget.nbytes and limit:
         plan = _with_its_waste(candidates, plan, limit)
-    quick = plan.seconds <= _WORTH_PARKING * next(iter(candidates)).seconds
-    if not host_bytes or (budget.frugal and quick and plan.peak_bytes <= (limit or 0)):
+    if not host_bytes:
         return plan
     goal = plan.peak_bytes if limit is None else limit  # by default, offload only buys time
     best = plan
@@ -46,6 +45,29 @@ def choose(candidates: Candidates, budget: Budget, host_bytes: int = 0) -> StepP
 def nearest(candidates: Candidates, limit: int) -> StepPlan:
     """The fastest plan within the limit, or else the one with the lowest peak."""
     return _within(candidates, limit) or _smallest(candidates)
+
+
+def _frugal(
+    candidates: Candidates, slowdown: float, limit: int, host_bytes: int
+) -> StepPlan | None:
+    """The default plan if it fits; else a brisk one, with saved tensors parked if they must be."""
+    if _up_to(candidates, slowdown)[-1].peak <= limit:
+        plan = _quick(candidates, slowdown)
+        if plan.peak_bytes <= limit:
+            return plan
+    layouts = (_layouts_within(candidates, each, limit) for each in _up_to(candidates, _BRISK[-1]))
+    if brisk := next(itertools.chain.from_iterable(layouts), None):
+        return brisk
+    starts = dict.fromkeys(_up_to(candidates, each)[-1] for each in _BRISK if host_bytes)
+    parkings = filter(None, (candidates.parking(each, host_bytes, stall=False) for each in starts))
+    return next(filter(None, (_within(each, limit) for each in parkings)), None)
+
+
+def _up_to(candidates: Candidates, slowdown: float) -> list[Candidate]:
+    slowest = next(iter(candidates)).seconds * slowdown
+    return list(
+        itertools.takewhile(lambda each: each.seconds <= slowest, _worth_packing(candidates))
+    )
 
 
 def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepPlan:
@@ -111,7 +133,9 @@ def _reserved(step: StepPlan) -> int:
 
 
 def _layouts_within(candidates: Candidates, candidate: Candidate, limit: int) -> Iterator[StepPlan]:
-    ahead = max(each.problem.window for each in candidates.frontiers) // 2  # the search ignores it
+    ahead = (
+        max(each.problem.lookahead for each in candidates.frontiers) // 2
+    )  # the search ignores it
     if candidate.peak + candidates.fixed + ahead <= limit:
         spills = (False,) if candidates.cuda_graphs else (False, True)
         plans = (candidates.plan(candidate, spill) for spill in spills)

@@ -61,7 +61,7 @@ def candidates(
 
     def posed(problem: Problem, call: GraphCall) -> Problem:
         problem = dataclasses.replace(problem, accumulated=call.accumulated)
-        return with_fetches(problem, step.policy.window)
+        return with_fetches(problem, step.policy.lookahead)
 
     def frontier(call: GraphCall) -> Frontier:
         own = machine.pricing(call.ours.full.device)
@@ -83,7 +83,7 @@ def plan_backward(
 ) -> Plan:
     """One that only reads what forward saved. That is beside the budget, so it is kept small."""
     problem = backward_only(pruned, forward.schedule, saved, Costs(machine), policy.inplace)
-    problem = with_fetches(problem, policy.window)
+    problem = with_fetches(problem, policy.lookahead)
     baseline = Baseline(forward.eager_peak_bytes, (forward.eager_peak_bytes,))
     found = Candidates([Frontier([[problem]], Policy("none"), whole=True)], baseline)
     return nearest(found, forward.peak_bytes).plans[0]
@@ -134,7 +134,7 @@ def _wants_cuda_graphs(step: Step, plan: StepPlan, machine: Machine) -> bool:
     eager = eager_peak([call.eager_footprint for call in step.calls])
     possible = machine.card and machine.triton and step.policy.sharing != "none"
     symbolic = any(call.ours.full.symbolic for call in step.calls)
-    if symbolic or step.policy.window or not possible or eager < _WORTH_CUDA_GRAPHS:
+    if symbolic or step.policy.lookahead or not possible or eager < _WORTH_CUDA_GRAPHS:
         return False
     instructions = (each for own in plan.plans for each in own.schedule.instructions)
     costs, ops = Costs(machine), [each.op for each in instructions for _ in range(each.trips)]

@@ -53,7 +53,7 @@ class Problem:
     parked: Mapping[Storage, int] = field(default_factory=dict)  # on the host, after that op
     accumulated: tuple[tuple[int, ...], ...] = ()  # as the graph call has it
     workspaces: dict[Op, int] = field(default_factory=dict)  # as far as they are known
-    window: int = 0  # the bytes of weights that may be fetched ahead
+    lookahead: int = 0  # the bytes of weights that may be fetched ahead
     _sizes: dict[Storage, int] = field(default_factory=dict)
 
     def droppable(self, storage: Storage) -> bool:

@@ -46,7 +46,9 @@ class Policy(NamedTuple):
     share_keys: Mapping[str, str] = {}  # by module path
     inplace: bool = True
     host_bytes: int = 0  # that offload may use
-    window: int = 0  # where weights stream: the bytes of them that may be on their way to the card
+    lookahead: int = (
+        0  # where weights stream: the bytes of them that may be on their way to the card
+    )
 
 
 @dataclass(frozen=True)

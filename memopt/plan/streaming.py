@@ -21,7 +21,7 @@ _HOST = torch.device("cpu", 0)  # with an index, so that it is never the device 
 _tickets = weakref.WeakKeyDictionary[Storage, Storage]()  # all plans of a call must agree on them
 
 
-def streamed(program: Program, positions: Iterable[int], window: int) -> Program:
+def streamed(program: Program, positions: Iterable[int], lookahead: int) -> Program:
     """With these inputs marked, if they are weights that the program only reads.
 
     A large copy that it keeps for an output that nobody has read yet goes to the host.
@@ -31,7 +31,7 @@ def streamed(program: Program, positions: Iterable[int], window: int) -> Program
     for deferral in program.deferred:
         for source, index in deferral.kept.items():
             copy = outputs[index]
-            if copy.storage is source or is_symbolic(source.size) or source.nbytes < window:
+            if copy.storage is source or is_symbolic(source.size) or source.nbytes < lookahead:
                 continue
             home = dataclasses.replace(copy.storage, device=_HOST)
             outputs[index] = dataclasses.replace(copy, storage=home)
@@ -44,8 +44,8 @@ def streamed(program: Program, positions: Iterable[int], window: int) -> Program
     return dataclasses.replace(program, ops=tuple(ops), outputs=tuple(outputs), streamed=marked)
 
 
-def with_fetches(problem: Problem, window: int) -> Problem:
-    """Fetches may run ahead by `window` bytes."""
+def with_fetches(problem: Problem, lookahead: int) -> Problem:
+    """Fetches may run ahead by `lookahead` bytes."""
     program = problem.program
     if not program.streamed:
         return problem
@@ -62,7 +62,7 @@ def with_fetches(problem: Problem, window: int) -> Problem:
         [*fetches, *(o for o in direct.values() if o.results and not o.backward)]
     )
     given = problem.given - program.streamed
-    return dataclasses.replace(problem, ops=ops, recipes=recipes, given=given, window=window)
+    return dataclasses.replace(problem, ops=ops, recipes=recipes, given=given, lookahead=lookahead)
 
 
 def _needs_no_copy(op: Op, program: Program) -> bool:
@@ -121,7 +121,7 @@ def weight_drops(problem: Problem) -> set[Drop]:
 
 
 def hoisted(problem: Problem, slots: Sequence[Slot]) -> list[Slot]:
-    """Start each fetch, in turn, as soon as those before it leave room in the window."""
+    """Start each fetch, in turn, as soon as those before it leave room in the lookahead."""
     if not problem.program.streamed:
         return list(slots)
     result: list[list[Slot]] = [[] for _ in slots]  # what runs at each place
@@ -136,7 +136,7 @@ def hoisted(problem: Problem, slots: Sequence[Slot]) -> list[Slot]:
             earliest = now + 1  # the caller has control there, and may move weights
         if op.kind is transfers.FETCH_WEIGHT:
             (weight,) = op.writes
-            while under_way and sum(n for _, n in under_way) + weight.nbytes > problem.window:
+            while under_way and sum(n for _, n in under_way) + weight.nbytes > problem.lookahead:
                 earliest = max(earliest, under_way.popleft()[0] + 1)
             earliest = max(earliest, fetched.get(weight, -1) + 1)  # a ticket awaits one copy
             under_way.append((now, weight.nbytes))
