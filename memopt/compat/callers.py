@@ -51,6 +51,22 @@ def calling_module(frame: types.FrameType | None) -> torch.nn.Module | None:
     return None
 
 
+def gradient_hooks(module: torch.nn.Module) -> list[int]:
+    """The keys of Hugging Face's hooks that make a module's result require a gradient."""
+    names = {key: getattr(hook, "__name__", "") for key, hook in module._forward_hooks.items()}
+    return [key for key, name in names.items() if name == "make_inputs_require_grads"]
+
+
+def drop_repeated_hooks(module: torch.nn.Module) -> None:
+    """One more is added whenever checkpointing is turned on, which TRL does in every step.
+
+    They all do the same, but each count of them would be traced anew. The oldest is kept: its
+    handle has been overwritten, so nobody will remove it.
+    """
+    for key in gradient_hooks(module)[1:]:
+        del module._forward_hooks[key]
+
+
 def through_pre_hooks(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """The arguments that `forward` would get from `module(...)`, if there are hooks in between."""
     for key, hook in module._forward_pre_hooks.items():

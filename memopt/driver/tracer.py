@@ -68,6 +68,7 @@ class Tracer:
         self._forwards: dict[type[nn.Module], Callable[..., Any]] = {}  # as they were traced
         # Dynamo keeps its graphs among these, so threads that start together must share them.
         self._globals = {"__name__": __name__, "__builtins__": __builtins__}
+        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._compiled: Callable[..., Any] | None = None
 
     def forget_if_patched(self) -> bool:
@@ -83,6 +84,10 @@ class Tracer:
         if self._compiled is None:
             entry = types.FunctionType(self.frames.entry, self._globals)
             self._compiled = compat.dynamo.compile_scoped(entry, _backend, lambda: current().judge)
+        if not call.number and call.module is not None:
+            self._note_hooks(call.module)
+        for module in self._hooked:
+            compat.callers.drop_repeated_hooks(module)
         try:
             with making(call):
                 return self._compiled(function, *args, **kwargs)
@@ -90,3 +95,7 @@ class Tracer:
             if call.traced and call.module is not None:
                 kinds = map(type, call.module.modules())
                 self._forwards |= {kind: _forward_of(kind) for kind in kinds}
+                self._note_hooks(call.module)
+
+    def _note_hooks(self, model: nn.Module) -> None:
+        self._hooked = weakref.WeakSet(filter(compat.callers.gradient_hooks, model.modules()))

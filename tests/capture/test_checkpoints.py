@@ -45,6 +45,8 @@ def test_a_checkpointed_language_model_is_one_graph(device, reentrant, lora):
         return loss
 
     ours = assert_like_eager(model, step)
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})  # as TRL does in every step
+    gradients_after(ours, step)
     (plan,) = memopt.status(ours).plans
     peaks = [peak_bytes(lambda m=m: gradients_after(m, step), device) for m in (ours, model)]
     assert peaks[0] <= peaks[1]
