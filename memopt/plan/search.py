@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir import Storage
+from ..ir import Form, Op, Storage
 from .problem import Problem
 from .streaming import weight_drops
 from .timeline import Drop, Life, Timeline, expand
@@ -41,7 +41,21 @@ def checkpointed_drops(problem: Problem) -> set[Drop]:
     forward = problem.program.ops[: problem.program.boundary]
     region = {s: op.checkpointed for op in forward if op.checkpointed for s in op.writes}
     leaving = {s for op in forward for s in op.reads if region.get(s) != op.checkpointed}
+    leaving -= {s for op in forward if op.checkpointed for s in _run_on(op, leaving, problem)}
     return {(s, len(forward)) for s in region.keys() - leaving if problem.droppable(s)}
+
+
+def _run_on(op: Op, leaving: set[Storage], problem: Problem) -> Iterator[Storage]:
+    """A fused loop may run on into the next region, as a residual sum does into a norm.
+
+    These are its results that follow from the others that leave, and so are inside that region.
+    """
+    results = leaving.intersection(op.writes)
+    for result in results if op.form is Form.LOOP and len(results) > 1 else ():
+        others = results - {result}
+        sources = set(op.nest.needed_for([result], others).reads)
+        if sources & others and sources <= others | problem.given:
+            yield result
 
 
 def required_drops(problem: Problem) -> frozenset[Drop]:

@@ -119,3 +119,22 @@ def test_norms_in_a_region_get_eagers_statistics(device, reentrant, depth):
     instance = nn.InstanceNorm1d(6, momentum=0.3, track_running_stats=True)
     norms = nn.Sequential(nn.BatchNorm1d(6), nn.Tanh(), instance, nn.Tanh())
     assert_planned(assert_like_eager(Lambda(forward, nn.Linear(5, 5), norms).to(device), step))
+
+
+def test_only_each_regions_input_is_saved_though_loops_are_fused_across_them(device):
+    def layer(norm, linear, x):
+        return x + linear(norm(x))
+
+    def forward(first, norms, linears, x):
+        x = first(x)
+        for parts in zip(norms, linears):
+            x = checkpoint(layer, *parts, x, use_reentrant=False)
+        return x.sum()
+
+    norms = nn.ModuleList(nn.RMSNorm(64) for _ in range(4))
+    linears = nn.ModuleList(nn.Linear(64, 64) for _ in range(5))
+    model = Lambda(forward, linears[0], norms, linears[1:]).to(device)
+    x = torch.randn(512, 64, device=device)
+    (plan,) = memopt.status(memopt.optimize(model, example_inputs=x, budget="1GiB")).plans
+    turn, lives = plan.schedule.boundary, plan.schedule.lifetimes
+    assert sum(life.size for life in lives if life.start < turn < life.stop - 1) < 4.5 * x.nbytes
