@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .. import compat
+from ..capture.masks import THEIR_FILE
 from ..compat.dynamo import Obstacle, Verdict
 from ..compat.variants import History
 from .call import Attempt, Call, current, user_line
@@ -51,6 +52,8 @@ class Frames:
 
     def before(self, code: CodeType) -> Verdict:
         call = current()
+        if code.co_filename.endswith(THEIR_FILE):  # traced, it would make a mask that eager drops
+            return Verdict.RUN_ALL
         skipped = self.skipped
         obstacle = skipped.get((code, call.mode)) or skipped.get((code, _kind_of_input(call)))
         if obstacle is not None:

@@ -211,3 +211,12 @@ def test_half_precision_at_changing_lengths(device, name, window, autocast):
     assert all(largest_tensor(each) < 2 * 777 * 777 for each in runners(ours))
     ops = attention_ops(ours)
     assert ops and all("cudnn" not in op.name and op.args[1].shape[1] == 1 for op in ops)
+
+
+@pytest.mark.filterwarnings("ignore::memopt.MemoptWarning")
+def test_layers_after_a_graph_break_get_no_mask_that_eager_drops(device):
+    model = memopt.optimize(tiny("llama").to(device))
+    model.layers[0].register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    trained(model, torch.randint(32, (2, 96), device=device), batches(96, device)["all ones"])
+    given = [view.shape[-2:] for each in runners(model) for view in each.program.inputs]
+    assert attention_ops(model) and (96, 96) not in given

@@ -7,6 +7,6 @@ That is twice as slow, takes more memory, and draws dropout from another kernel 
 `simplify` changes the graph, and `kernels` has the calls that it puts in.
 """
 
-from .simplify import simplify_masks
+from .simplify import THEIR_FILE, simplify_masks
 
-__all__ = ["simplify_masks"]
+__all__ = ["THEIR_FILE", "simplify_masks"]

@@ -17,7 +17,7 @@ from .recipe import may_be_written, recipe_for
 from .terms import Hides, Term, parts_of, value_of, varies, within_segments
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
-_THEIR_FILE = os.path.join("transformers", "masking_utils.py")
+THEIR_FILE = os.path.join("transformers", "masking_utils.py")
 _CPU_VECTOR = 16  # floats
 _SIZES_REMEMBERED = 4096
 
@@ -53,7 +53,7 @@ def _is_square(mask: Any) -> bool:
 
 def _only_when_traced(mask: fx.Node) -> bool:
     """Eager reads such a mask's inputs on the host, and passes none if it can."""
-    return _THEIR_FILE in str(mask.meta.get("stack_trace")).rpartition("File ")[2]
+    return THEIR_FILE in str(mask.meta.get("stack_trace")).rpartition("File ")[2]
 
 
 def _drop(form: Form, node: fx.Node, mask: fx.Node) -> bool:
