@@ -5,12 +5,12 @@ import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .. import compat
+from .. import compat, module_state
 from ..capture.masks import THEIR_FILE
 from ..compat.dynamo import Obstacle, Verdict
 from ..compat.variants import History
@@ -41,6 +41,21 @@ def _kind_of_input(call: Call) -> Hashable:
     return call.mode, tuple(None if shape in padded else shape for shape in call.shapes)
 
 
+class _FirstBreak(NamedTuple):
+    kind: Hashable  # of the call's input
+    state: list[Any]  # of the model, before that call
+    until: int  # the last call in which the state is compared
+
+
+def _state_of(model: nn.Module | None) -> list[Any]:
+    """Its plain attributes, and how many tensors it holds beside its weights."""
+    if model is None:
+        return []
+    held = (value for each in model.modules() for value in vars(each).values())
+    tensors = sum(map(torch.is_tensor, (*held, *model.buffers())))
+    return [tensors, *(each[1:] for each in module_state.plain_attributes(model))]
+
+
 class Frames:
     def __init__(self, entry: CodeType) -> None:
         self.entry = entry
@@ -49,11 +64,14 @@ class Frames:
         # By input, so that one odd input does not cost the others their plans; then by mode.
         self.skipped: dict[tuple[CodeType, Hashable], Obstacle] = {}
         self._failures: Counter[tuple[CodeType, Hashable]] = Counter()
+        self._first_breaks: dict[Hashable, _FirstBreak] = {}  # by mode
 
     def before(self, code: CodeType) -> Verdict:
         call = current()
         if code.co_filename.endswith(THEIR_FILE):  # traced, it would make a mask that eager drops
             return Verdict.RUN_ALL
+        if code is self.entry:
+            self._forget_a_passing_break(call)
         skipped = self.skipped
         obstacle = skipped.get((code, call.mode)) or skipped.get((code, _kind_of_input(call)))
         if obstacle is not None:
@@ -76,6 +94,17 @@ class Frames:
             return Verdict.RUN_ALL
         call.obstacles.append(Obstacle(LIMIT_REACHED))
         return Verdict.RUN
+
+    def _forget_a_passing_break(self, call: Call) -> None:
+        """A model that has set itself up in its first call is traced once more."""
+        first = self._first_breaks.get(call.mode)
+        if first is None or call.number > first.until:
+            return
+        if call.rehearsal:
+            self._first_breaks[call.mode] = first._replace(until=call.number + 2)
+        elif first.state != _state_of(call.module):
+            self._first_breaks[call.mode] = first._replace(until=-1)
+            self.skipped = {key: each for key, each in self.skipped.items() if key[1] != first.kind}
 
     def attempts(self, code: CodeType) -> Iterator[tuple[History, bool]]:
         call = current()
@@ -104,6 +133,10 @@ class Frames:
 
     def failed(self, code: CodeType, obstacle: Obstacle, for_good: bool) -> None:
         call = current()
+        if for_good and code is self.entry and call.mode not in self._first_breaks:
+            until = call.number + 1 + call.rehearsal  # what a rehearsal sets up is undone
+            found = _FirstBreak(_kind_of_input(call), _state_of(call.module), until)
+            self._first_breaks[call.mode] = found
         if for_good:
             self._failures[key := (code, call.mode)] += 1
             always = self._failures[key] >= _SKIPPED_FOR_ALL and not self.histories[key].variants

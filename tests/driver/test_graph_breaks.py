@@ -236,3 +236,27 @@ def test_layers_added_to_a_sequential_with_a_break(pair):
     twins.step(ROWS)
     twins.change(lambda model: model.append(nn.Sigmoid()))
     twins.step(ROWS)
+
+
+class SetsItselfUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.scale = nn.ModuleList(nn.Linear(8, 8) for _ in range(2)), None
+
+    def forward(self, x):
+        for layer in self.layers:
+            if self.scale is None:
+                self.scale = 1 + x.std().item()
+            x = layer(x * self.scale).tanh()
+        return x
+
+
+@pytest.mark.filterwarnings("ignore::memopt.MemoptWarning")
+@pytest.mark.parametrize("example", [(4, 8), None])
+def test_a_break_in_the_first_call_alone_does_not_last(device, example):
+    eager, x = SetsItselfUp().to(device), torch.randn(4, 8, device=device)
+    model = memopt.optimize(copy.deepcopy(eager), example)
+    for _ in range(3):
+        torch.testing.assert_close(model(x), eager(x))
+    status = memopt.status(model)
+    assert (status.planned_calls, sum(status.eager_calls.values())) == (2, 1)
