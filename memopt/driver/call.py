@@ -19,6 +19,7 @@ from ..capture.sizes import Given
 from ..compat.dynamo import Judge, Obstacle
 from ..compat.variants import History
 from ..ir import Values
+from ..runtime.forward import Forward
 from .glue import Glue
 from .graph import Graph
 from .planned import Site
@@ -74,6 +75,7 @@ class Call:
     saved_between: int = 0  # bytes, by the code between graphs
     handed_on: int = 0  # the most bytes of `results` that were alive when a graph started
     results: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
+    forwards: weakref.WeakSet[Forward] = field(default_factory=weakref.WeakSet)  # of its graphs
 
     undo: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
     weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # each with its old value

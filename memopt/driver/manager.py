@@ -234,10 +234,13 @@ class Manager:
         executable = site.compiled(self.steps.plan_for(site))
         if self.cap and self.steps.latest:
             self.cap.expect(self._needed(site, executable, given))
+        changed = [given.tensors[i] for i in (*executable.mutated, *runner.graph.joint.updates)]
         if call.rehearsal:
-            changed = [given.tensors[i] for i in (*executable.mutated, *runner.graph.joint.updates)]
             call.undo += [(x, x.clone()) for x in changed if x.grad_fn is None]
-        return runner.run(executable, given, save=not call.rehearsal)
+        elif weights := {x.untyped_storage() for x in changed if isinstance(x, nn.Parameter)}:
+            for earlier in call.forwards:
+                earlier.keep_old_values(weights)
+        return runner.run(executable, given, None if call.rehearsal else call.forwards)
 
     def _needed(self, site: Site, executable: Executable, given: Given) -> int:
         """By the rest of the step, at this graph call's sizes."""

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSet, Sequence
 from typing import Any
 
 import torch
@@ -94,13 +94,17 @@ class Runner:
                 self.executables[key] = Executable(plan, pattern)
         return self.executables[key]
 
-    def run(self, executable: Executable, given: Given, save: bool) -> tuple[Any, ...]:
-        """Returns what Dynamo expects of the graph."""
+    def run(
+        self, executable: Executable, given: Given, forwards: MutableSet[Forward] | None
+    ) -> tuple[Any, ...]:
+        """Returns what Dynamo expects. With no `forwards` to join, it saves nothing."""
         inputs, values = given
         if self.program.tangents:
             forward = Forward(self, executable, inputs, values)
-            if not save:
+            if forwards is None:
                 forward.save_nothing()
+            else:
+                forwards.add(forward)
             with torch.enable_grad():
                 outputs = connect(forward, inputs)
         else:

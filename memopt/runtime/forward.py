@@ -92,6 +92,18 @@ class Forward:
         ]
         return Left(given, outside, arena, watch, aliases)
 
+    def keep_old_values(self, changing: Collection[torch.UntypedStorage]) -> None:
+        """Copy the inputs in that memory from which backward recomputes what eager would save."""
+        if (left := self.left) is None:
+            return
+        executable, program = self.executable, self.owner.program
+        for storage in executable.reads.recomputing - program.eager_saves - left.watch.copied:
+            index = executable.positions.get(storage)
+            if index is not None and left.given[index].untyped_storage() in changing:
+                with plain_execution(executable.device):
+                    (left.given[index],) = _copies([left.given[index]])
+                left.watch.follow_copy(storage, left.given[index])
+
     def take_outputs(self) -> list[torch.Tensor]:
         outputs, self.outputs = self.outputs, []
         return outputs

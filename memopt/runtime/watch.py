@@ -56,6 +56,11 @@ class Watch:
         self.steady = frozenset(() if captured else tensors) - program.mutated - program.tables
         self.before = functools.cache(take(self.steady, tensors))
 
+    def follow_copy(self, storage: Storage, copy: torch.Tensor) -> None:
+        """Backward will read this in the tensor's place."""
+        self.tensors, self.homes[storage] = {**self.tensors, storage: copy}, copy
+        self.versions[storage] = compat.tensors.version(copy)
+
     def check(self, reads: Reads) -> Callable[[], None]:
         """Raise if a version has moved. Returns a function that raises if a value has."""
         for storage in (read := reads.every - self.copied):

@@ -167,3 +167,26 @@ def test_a_weight_clipped_in_forward_gets_a_new_version_only_as_in_eager(pair, t
             model.zero_grad()
 
     pair(Clipped(160, 160)).check(scenario)
+
+
+@pytest.mark.parametrize("through_data", [True, False])
+def test_a_frozen_weight_that_a_later_graph_updates_is_recomputed_from_as_it_was(
+    pair, through_data
+):
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = deep()
+            self.centre = nn.Parameter(torch.randn(ROWS), requires_grad=False)
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = layer(x - self.centre)
+            torch._dynamo.graph_break()
+            with torch.no_grad():
+                (self.centre.data if through_data else self.centre).lerp_(x, 0.5)
+            return x.square()
+
+    twins = pair(Centred())
+    for _ in range(2):
+        twins.step(ROWS)
