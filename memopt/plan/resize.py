@@ -76,7 +76,8 @@ class Resizer:
         housed = {life for buffer in plan.buffers for life in buffer.tenants}
         outside = [life for life in schedule.lifetimes if life not in housed]
         alive = sizes.alive(outside, len(schedule.instructions))
-        self.saved = alive[schedule.boundary].copy()
+        saved = [life for life in schedule.saved if life not in housed]  # so not the tangents
+        self.saved = sizes.alive(saved, len(schedule.instructions))[schedule.boundary].copy()
         workspaces = [each.workspace for each in schedule.instructions]
         moments = np.unique(np.column_stack([alive, workspaces]), axis=0)
         self.outside, self.workspaces = moments[:, :-1].copy(), moments[:, -1].copy()

@@ -260,3 +260,17 @@ def test_a_break_in_the_first_call_alone_does_not_last(device, example):
         torch.testing.assert_close(model(x), eager(x))
     status = memopt.status(model)
     assert (status.planned_calls, sum(status.eager_calls.values())) == (2, 1)
+
+
+def test_a_graph_whose_result_is_most_of_what_it_saves_serves_a_longer_input(device):
+    def forward(layer, x):
+        x = layer(x)
+        graph_break()
+        return x.sum()
+
+    model = memopt.optimize(Lambda(forward, nn.Linear(8, 512)).to(device))
+    counts = []
+    for length in (90, 100, 110):
+        model(torch.randn(length, 8, device=device)).backward()
+        counts.append(len(memopt.status(model).plans))
+    assert counts[2] == counts[1]
