@@ -176,6 +176,8 @@ def _model_called(module: nn.Module, call: Callable[..., Any], args: Any, kwargs
     if ledger.total == before and parts.is_a_real_call():
         ledger.coverage.add(MODEL, Visit(0, 0))
         ledger.count_eager(parts.BYPASSED, user_line())
+    elif parts.is_a_real_call():
+        ledger.coverage.add_the_rest(result)
     return result
 
 

@@ -39,11 +39,14 @@ class _Part:
         if owner is None or owner.manager is None or not is_a_real_call():
             return call(*args, **kwargs)
         if not _is_layer(module):
-            return owner.manager.of_part(self.path).call(module, module, args, kwargs)
+            result = owner.manager.of_part(self.path).call(module, module, args, kwargs)
+            owner.manager.ledger.coverage.nodes_made = compat.autograd.nodes_made()
+            return result
         # A plan for one layer would cost seconds and save nothing.
         result, ledger = call(*args, **kwargs), owner.manager.ledger
         coverage = ledger.coverage
         coverage.add(self.path, Visit(0, bytes_in(result), is_layer=True))
+        coverage.nodes_made = compat.autograd.nodes_made()
         if coverage.layers_in_model is None:
             coverage.layers_in_model = sum(map(_is_layer, owner.module.modules()))
         if coverage.layers == coverage.layers_in_model // 2 + 1:

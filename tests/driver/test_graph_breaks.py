@@ -274,3 +274,13 @@ def test_a_graph_whose_result_is_most_of_what_it_saves_serves_a_longer_input(dev
         model(torch.randn(length, 8, device=device)).backward()
         counts.append(len(memopt.status(model).plans))
     assert counts[2] == counts[1]
+
+
+def test_a_head_in_a_replaced_forward_lowers_the_planned_share(device):
+    head = nn.Linear(6, 4096, bias=False)
+    model = memopt.optimize(
+        Lambda(None, nn.Sequential(nn.Linear(6, 6), nn.Tanh()), head).to(device)
+    )
+    model.forward = lambda x: nn.functional.linear(model.parts[0](x), head.weight).sum()
+    model(torch.randn(4, 6, device=device)).backward()
+    assert 0 < memopt.status(model).planned_share < 0.05
