@@ -41,7 +41,8 @@ def reference(tensor: torch.Tensor) -> torch.Tensor:
 
 def _of_vector(vector: torch.Tensor) -> torch.Tensor:
     """A long one is folded into a matrix, and known by the sums of its rows and columns."""
-    words = vector.view(_WORDS[min(vector.itemsize, 4)])
+    start = int(vector.storage_offset()) * vector.itemsize
+    words = vector.view(_WORDS[math.gcd(4, vector.nbytes, start)])
     while (count := len(words)) > _DIRECT:
         width = math.isqrt(count) | 1  # odd, or flipping every sign would cancel out in each row
         matrix = words[: count - count % width].view(-1, width)
