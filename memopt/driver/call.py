@@ -53,7 +53,8 @@ class Call:
     arguments: Any = None
     rehearsal: bool = False  # made by `optimize`: nothing is counted, saved or left changed
     minds_gradients: bool = False  # its budget has a limit, which earlier steps' count towards
-    capped: bool = False  # one plan serves whether or not there are such gradients
+    follows_sums: bool = False  # the last call found some, so those after this one will too
+    capped: bool = False  # one plan serves whether or not there are any
     may_run: bool = True  # in a rehearsal, as far as graph breaks require
     faking: Faking | None = None  # for a rehearsal on fake tensors: enters their mode
 
@@ -81,7 +82,9 @@ class Call:
     weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # each with its old value
 
     def next_site(self, runner: Runner, inputs: Sequence[torch.Tensor]) -> Site:
-        accumulates = self.capped or (self.minds_gradients and runner.finds_gradients(inputs))
+        expected = self.follows_sums and runner.graph.whole and bool(runner.program.tangents)
+        found = self.minds_gradients and runner.finds_gradients(inputs)
+        accumulates = self.capped or expected or found
         return Site(runner, self.turns[runner], runner.pattern, accumulates)
 
     def reaches(self, runner: Runner, given: Given) -> Site:

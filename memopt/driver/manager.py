@@ -17,6 +17,7 @@ from ..plan.budget import Budget
 from ..plan.machine import Machine
 from ..plan.step import Policy
 from ..plan.streaming import streamed
+from ..runtime import arena
 from ..runtime.executable import Executable
 from ..runtime.probe import machine_in_hand
 from . import fallbacks, share_keys
@@ -45,6 +46,7 @@ class Manager:
         self._machines: dict[torch.device, Machine] = {}
         self._keys: dict[str, str] = {}
         self._keys_seen = -1
+        self._found_gradients = self._started_sums = False  # the last call; the last without any
         self._gathered: int | None = None
         self._called, self._numbers = False, itertools.count()
         self._forget_plans()
@@ -111,6 +113,7 @@ class Manager:
             self._forget_plans()
         call = Call(self.run, self.tracer.frames, self.glue, next(self._numbers), module, arguments)
         call.minds_gradients, call.capped = self.steps.budget.has_limit, self.cap is not None
+        call.follows_sums = self._found_gradients
         return call
 
     def make(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -240,7 +243,19 @@ class Manager:
         elif weights := {x.untyped_storage() for x in changed if isinstance(x, nn.Parameter)}:
             for earlier in call.forwards:
                 earlier.keep_old_values(weights)
-        return runner.run(executable, given, None if call.rehearsal else call.forwards)
+        starts_sums = not call.rehearsal and self._starts_sums(site, given, call)
+        return runner.run(executable, given, None if call.rehearsal else call.forwards, starts_sums)
+
+    def _starts_sums(self, site: Site, given: Given, call: Call) -> bool:
+        """Whether this is the first of several micro-batches, which then share one plan."""
+        runner = site.runner
+        if not (call.minds_gradients and runner.graph.whole and runner.program.tangents):
+            return False
+        self._found_gradients = runner.finds_gradients(given.tensors)
+        if not self._found_gradients and self._started_sums != site.accumulates:
+            self._started_sums = site.accumulates
+            arena.release()  # the gradients change blocks
+        return site.accumulates and not self._found_gradients
 
     def _needed(self, site: Site, executable: Executable, given: Given) -> int:
         """By the rest of the step, at this graph call's sizes."""

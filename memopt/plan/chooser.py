@@ -14,6 +14,7 @@ _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena fo
 _OFFLOAD_GAIN = 0.97
 _BRISK = (1.15, 1.45)  # times the fastest plan's time
 _WASTE_COSTS = 1.06  # at most, in time
+_ROUNDED_UP = 96 << 20  # about what the allocator adds to weights, state and small tensors
 _SLOW_TO_PACK = 4000  # ops
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
 
@@ -74,7 +75,8 @@ def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepP
     """Who gives bytes has no more. So the allocator's gaps fit too, unless that costs much time."""
 
     def reserved(step: StepPlan) -> int:
-        return step.peak_bytes + max(each.waste_bytes for each in step.plans)
+        unseen = min(_ROUNDED_UP, limit // 32)
+        return step.peak_bytes + max(each.waste_bytes for each in step.plans) + unseen
 
     if not plan.peak_bytes <= limit < reserved(plan):
         return plan

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import memopt
+from memopt.driver.runner import Runner
 from memopt.ir import live_bytes
 from memopt.plan import chooser, search
 from memopt.plan.budget import Budget
@@ -283,3 +285,7 @@ def test_a_budget_holds_while_gradients_accumulate(device, budget):
     peaks = [peak_bytes(lambda m=m: accumulate(m), device) for m in (ours, eager)]
     loss = x.nbytes  # it is computed outside the model
     assert peaks[0] - loss <= (budget * peaks[1] if budget < 1 else budget)
+    with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
+        accumulate(ours)
+    assert len({call.args[1] for call in run.call_args_list}) == 1  # the first one's plan too
+    assert [call.args[4] for call in run.call_args_list] == [True, False, False]

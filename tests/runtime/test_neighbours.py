@@ -154,15 +154,17 @@ def test_an_older_card_gets_only_calls_that_it_can_run(monkeypatch):
         step(ours, torch.randn(8, 64, 32, 32, device="cuda"))
 
 
-def test_an_optimizers_state_does_not_split_the_steps_blocks():
+@pytest.mark.parametrize(("budget", "micro_batches"), [("min", 1), ("3GiB", 3)])
+def test_state_and_gradients_do_not_split_the_steps_blocks(budget, micro_batches):
     blocks = (nn.Sequential(nn.Linear(2048, 2048), nn.GELU()) for _ in range(12))
-    model = memopt.optimize(nn.Sequential(*blocks, nn.Linear(2048, 32768)).cuda(), budget="min")
+    model = memopt.optimize(nn.Sequential(*blocks, nn.Linear(2048, 32768)).cuda(), budget=budget)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     for rows in (4096, 4096, 5000, 6000):
-        model(torch.randn(rows, 2048, device="cuda")).sum().backward()
+        for _ in range(micro_batches):
+            model(torch.randn(rows, 2048, device="cuda")).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     allowed = 1.1 * torch.cuda.max_memory_allocated() + before + (256 << 20)
