@@ -243,19 +243,17 @@ class Manager:
         elif weights := {x.untyped_storage() for x in changed if isinstance(x, nn.Parameter)}:
             for earlier in call.forwards:
                 earlier.keep_old_values(weights)
-        starts_sums = not call.rehearsal and self._starts_sums(site, given, call)
-        return runner.run(executable, given, None if call.rehearsal else call.forwards, starts_sums)
+        if call.minds_gradients and not call.rehearsal:
+            self._note_gradients(site, given)
+        return runner.run(executable, given, None if call.rehearsal else call.forwards)
 
-    def _starts_sums(self, site: Site, given: Given, call: Call) -> bool:
-        """Whether this is the first of several micro-batches, which then share one plan."""
-        runner = site.runner
-        if not (call.minds_gradients and runner.graph.whole and runner.program.tangents):
-            return False
-        self._found_gradients = runner.finds_gradients(given.tensors)
-        if not self._found_gradients and self._started_sums != site.accumulates:
-            self._started_sums = site.accumulates
-            arena.release()  # the gradients change blocks
-        return site.accumulates and not self._found_gradients
+    def _note_gradients(self, site: Site, given: Given) -> None:
+        """Once gradients accumulate, one plan serves all micro-batches, and one arena."""
+        if site.runner.graph.whole and site.runner.program.tangents:
+            self._found_gradients = site.runner.finds_gradients(given.tensors)
+            if not self._found_gradients and self._started_sums != site.accumulates:
+                self._started_sums = site.accumulates
+                arena.release()
 
     def _needed(self, site: Site, executable: Executable, given: Given) -> int:
         """By the rest of the step, at this graph call's sizes."""

@@ -95,17 +95,12 @@ class Runner:
         return self.executables[key]
 
     def run(
-        self,
-        executable: Executable,
-        given: Given,
-        forwards: MutableSet[Forward] | None,
-        starts_sums: bool = False,
+        self, executable: Executable, given: Given, forwards: MutableSet[Forward] | None
     ) -> tuple[Any, ...]:
         """Returns what Dynamo expects. With no `forwards` to join, it saves nothing."""
         inputs, values = given
         if self.program.tangents:
             forward = Forward(self, executable, inputs, values)
-            forward.starts_sums = starts_sums
             if forwards is None:
                 forward.save_nothing()
             else:

@@ -14,8 +14,7 @@ import torch
 
 from .. import compat
 from ..host import blocks
-from ..ir import Pattern, Program
-from . import lodgers
+from ..ir import Pattern
 from .executable import Executable
 from .forward import Forward, Left
 from .plain import plain_execution
@@ -110,8 +109,6 @@ class Backward:
             gradient = self.ready[receiver] + gradient
         if receiver in self.parked and not gradient.requires_grad:
             gradient = blocks.empty_like(gradient).copy_(gradient)
-        elif self.forward.starts_sums and _stays(self.forward.owner.program, receiver):
-            gradient = lodgers.moved_out(gradient)
         self.ready[receiver] = gradient
 
     def _start(self) -> None:
@@ -179,13 +176,6 @@ class Backward:
             forward.release()
         awaited = pattern.present - tangents.keys()
         return _Pass(code, executable, tangents, awaited, left.watch if hooked else None)
-
-
-def _stays(program: Program, receiver: int) -> bool:
-    """Whether it is a weight whose gradient remains on the card."""
-    is_input, position = program.receivers[receiver]
-    storage = program.inputs[position].storage if is_input else None
-    return storage in program.parameters and storage not in program.streamed
 
 
 def _reason_to_rerun(tangents: Iterable[torch.Tensor]) -> str | None:

@@ -58,7 +58,6 @@ class Forward:
         self.stage_nodes: dict[int, weakref.ref[Any]] = {}
         self.exit_nodes: dict[int, weakref.ref[Any]] = {}
         self.watchers: dict[int, Callable[[], bool]] = {}  # by feature: is its gradient wanted?
-        self.starts_sums = False  # later calls are expected to add to its weights' gradients
         self.spent: set[int] = set()  # stages that ran without `retain_graph`
 
         self.recording: Recording | None = owner.rerun.record(inputs, values)

@@ -1,8 +1,7 @@
-"""Keep tensors that stay long out of the blocks that steps carve up.
+"""Move a new optimizer's state out of the blocks that steps carve up.
 
-A new optimizer's state is made just after the first backward, in whatever that left free. Gradients
-that are being accumulated outlast their backward too. Later calls would find no room between those
-for their large tensors, and reserve new blocks.
+It is made just after the first backward, in whatever that left free, and would stay there for good.
+The next step would then find no room for its large tensors, and reserve new blocks.
 """
 
 import bisect
@@ -25,6 +24,7 @@ _SMALL = 1 << 20  # the allocator has other blocks for these
 _SHARED = 20 << 20  # the size of block in which it keeps tensors of a few MiB together
 
 _new = weakref.WeakSet[Optimizer]()
+_own_blocks = functools.cache(new_stream)  # the allocator keeps each stream's blocks apart
 
 
 @functools.cache
@@ -59,22 +59,6 @@ def _stepped(optimizer: Optimizer, *_: Any) -> None:
             compat.memory.move([each], _elsewhere)
 
 
-def moved_out(gradient: torch.Tensor) -> torch.Tensor:
-    if not gradient.is_cuda or gradient.nbytes <= _SMALL or gradient.requires_grad:
-        return gradient
-    capturing = torch.cuda.is_current_stream_capturing()
-    return gradient if capturing or torch.version.hip else _elsewhere(gradient).copy_(gradient)
-
-
 def _elsewhere(tensor: torch.Tensor) -> torch.Tensor:
-    device = tensor.device
-    if torch.cuda.get_allocator_backend() != "native":  # others order memory by its stream
+    with torch.cuda.stream(_own_blocks(tensor.device)):
         return torch.empty_like(tensor)
-    with torch.cuda.stream(_twin(device, compat.cuda.raw_stream(device.index))):
-        return torch.empty_like(tensor)
-
-
-@functools.cache
-def _twin(device: torch.device, stream: int) -> torch.cuda.Stream:
-    """The allocator keeps each stream's blocks apart. This one's are used by `stream` alone."""
-    return new_stream(device)

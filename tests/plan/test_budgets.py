@@ -288,4 +288,3 @@ def test_a_budget_holds_while_gradients_accumulate(device, budget):
     with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
         accumulate(ours)
     assert len({call.args[1] for call in run.call_args_list}) == 1  # the first one's plan too
-    assert [call.args[4] for call in run.call_args_list] == [True, False, False]
