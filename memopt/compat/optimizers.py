@@ -66,6 +66,11 @@ def wrap_loading(around: Around) -> None:
     _wrap(Optimizer, "load_state_dict", lambda optimizer, *_, **__: around(optimizer))
 
 
+def wrap_making(around: Around) -> None:
+    """Adagrad alone makes its state at once, and not in its first step."""
+    _wrap(torch.optim.Adagrad, "__init__", lambda optimizer, *_, **__: around(optimizer))
+
+
 def wrap_bucketing(around: Around, piece: Callable[[Any], int | None]) -> None:
     """DistributedDataParallel makes buckets as large as all gradients, and later once again.
 

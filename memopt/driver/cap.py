@@ -191,8 +191,8 @@ class Cap:
         streaming = {id(each) for each in (*large, *known.streaming())}
         before, known.weights = known.weights, type(known.weights)()
         for each in weights:
-            state_bytes = before[each].state_bytes if each in before else None
-            known.weights[each] = Weight(id(each) in streaming, blocks.on_host(each), state_bytes)
+            weight = known.weights[each] = before.get(each) or Weight(False, False)
+            weight.streams, weight.on_host = id(each) in streaming, blocks.on_host(each)
         fixed = sum(self._held(each) for each in weights if id(each) not in streaming)
         if fixed > self._fixed:
             self._fixed, self.epoch = fixed + self.nbytes // 200, self.epoch + 1
@@ -231,10 +231,17 @@ class Cap:
     def budget(self) -> Budget:
         return Budget(nbytes=max(1, self._for_steps()), slowdown=1.08, frugal=self.streams)
 
-    def streamed_among(self, tensors: Sequence[torch.Tensor]) -> list[int]:
-        homes = {each.untyped_storage() for each in self.residence.streaming()}
-        plain = (each if compat.tensors.has_storage(each) else None for each in tensors)
-        return [at for at, t in enumerate(plain) if t is not None and t.untyped_storage() in homes]
+    def streamed_among(self, inputs: Sequence[torch.Tensor]) -> list[int]:
+        """Which of a graph's inputs its plans are to fetch."""
+        known = self.residence
+        weights = {each.untyped_storage(): known.weights[each] for each in known.streaming()}
+        homes = {
+            at: x.untyped_storage() for at, x in enumerate(inputs) if compat.tensors.has_storage(x)
+        }
+        found = {at: weights[home] for at, home in homes.items() if home in weights}
+        for weight in found.values():
+            weight.is_planned = True
+        return list(found)
 
     def expect(self, peak_bytes: int) -> None:
         """Make room for so much more."""

@@ -50,6 +50,7 @@ def _hook_all() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     compat.optimizers.wrap_loading(_loading)
+    compat.optimizers.wrap_making(_making)
     compat.optimizers.wrap_bucketing(_bucketing, _piece_for)
 
 
@@ -133,6 +134,23 @@ def _loading(optimizer: Optimizer) -> Iterator[None]:
         with Spilling(job.device, job.nbytes // _SPILLED_BEYOND):
             yield
         job.residence.stepped(each for each in _weights(optimizer) if each in optimizer.state)
+
+
+@contextlib.contextmanager
+def _making(optimizer: Optimizer) -> Iterator[None]:
+    """Whose weights it has is known only once its base class has taken them."""
+
+    def is_for(job: Job) -> bool:
+        return hasattr(optimizer, "param_groups") and any(map(job.owns, _weights(optimizer)))
+
+    with contextlib.ExitStack() as stack:
+        for job in list(_jobs):
+            applies = functools.partial(is_for, job)
+            stack.enter_context(Spilling(job.device, job.nbytes // _SPILLED_BEYOND, applies))
+        yield
+    if job_now := _job_with(_weights(optimizer)):
+        job_now.residence.optimizers.add(optimizer)
+        job_now.residence.stepped(_weights(optimizer))
 
 
 def _bucketing(module: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:

@@ -19,6 +19,7 @@ class Weight:
     streams: bool  # plans fetch it, so it may be in either place
     on_host: bool
     state_bytes: int | None = None
+    is_planned: bool = False  # else any code that uses it reads it where it is
 
 
 def move(tensors: Sequence[torch.Tensor], to_host: bool) -> bool:
@@ -86,10 +87,16 @@ class Residence:
         return [weight for weight, known in self.weights.items() if known.streams]
 
     def _by_worth(self) -> list[torch.Tensor]:
-        """Trained weights cross the link most. The rest are spread out, so its load is even."""
+        """First those that no plan fetches, then trained ones, which cross the link most.
+
+        Otherwise they are spread through the model, so that the link's load is even.
+        """
         weights = self.streaming()
         spread = sorted(range(len(weights)), key=lambda at: at * 0.618034 % 1)
-        return sorted((weights[at] for at in spread), key=lambda w: not self.gradient_bytes(w))
+        ordered = (weights[at] for at in spread)
+        return sorted(
+            ordered, key=lambda w: (self.weights[w].is_planned, not self.gradient_bytes(w))
+        )
 
     def shed(self) -> None:
         """Send weights to the host until the rest fit their room."""

@@ -52,23 +52,20 @@ def _frugal(
     candidates: Candidates, slowdown: float, limit: int, host_bytes: int
 ) -> StepPlan | None:
     """The default plan if it fits; else a brisk one, with saved tensors parked if they must be."""
-    if _up_to(candidates, slowdown)[-1].peak <= limit:
-        plan = _quick(candidates, slowdown)
-        if plan.peak_bytes <= limit:
-            return plan
+    *_, default = _up_to(candidates, slowdown)
+    if default.peak <= limit and (plan := _quick(candidates, slowdown)).peak_bytes <= limit:
+        return _with_its_waste(candidates, plan, limit)
     layouts = (_layouts_within(candidates, each, limit) for each in _up_to(candidates, _BRISK[-1]))
     if brisk := next(itertools.chain.from_iterable(layouts), None):
-        return brisk
-    starts = dict.fromkeys(_up_to(candidates, each)[-1] for each in _BRISK if host_bytes)
+        return _with_its_waste(candidates, brisk, limit)
+    starts = dict.fromkeys([*_up_to(candidates, each)][-1] for each in _BRISK if host_bytes)
     parkings = filter(None, (candidates.parking(each, host_bytes, stall=False) for each in starts))
     return next(filter(None, (_within(each, limit) for each in parkings)), None)
 
 
-def _up_to(candidates: Candidates, slowdown: float) -> list[Candidate]:
+def _up_to(candidates: Candidates, slowdown: float) -> Iterator[Candidate]:
     slowest = next(iter(candidates)).seconds * slowdown
-    return list(
-        itertools.takewhile(lambda each: each.seconds <= slowest, _worth_packing(candidates))
-    )
+    return itertools.takewhile(lambda each: each.seconds <= slowest, _worth_packing(candidates))
 
 
 def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepPlan:

@@ -117,11 +117,12 @@ class Timeline:
         delivered = {op.receiver: now for now, (op, _, _) in enumerate(slots) if op.receiver >= 0}
         for group in self.problem.accumulated:
             times = {each: delivered[each] for each in group if each in delivered}
+            last = max(times.values(), default=0)
             for receiver, now in times.items():
                 is_input, position = program.receivers[receiver]
                 if is_input and program.inputs[position].storage in program.parameters:
                     life = self.lives_of[slots[now].op.reads[0]][-1]
-                    life.stop = max(*times.values(), life.uses[-1]) + 1
+                    life.stop = max(last, life.uses[-1]) + 1
 
     @property
     def peak(self) -> int:

@@ -12,6 +12,7 @@ from host.capped import (
     CAP,
     DEVICE,
     WIDTH,
+    Tied,
     assert_like_resident,
     batch,
     capped,
@@ -62,6 +63,18 @@ def test_weights_that_fit_stream_once_a_step_needs_their_room():
 
     was_resident = []
     assert on_host(assert_like_resident(scenario, network().eval(), 2 * CAP)) and all(was_resident)
+
+
+def test_a_weight_that_runs_outside_every_plan_is_the_first_to_stay():
+    class Headed(Tied):
+        def __init__(self):
+            super().__init__()
+            self.body = torch.nn.Sequential(*self.layers[1:])
+
+    model = capped(network(Headed).requires_grad_(False), CAP * 5 // 6)
+    with torch.inference_mode():
+        model.layers[0](model.body(torch.ones(2, WIDTH, device=DEVICE)))
+    assert on_host(model) and not {"layers.0.weight", "table.weight"} & set(on_host(model))
 
 
 def test_the_smallest_cap_that_an_error_names_is_enough():
