@@ -5,7 +5,6 @@ input which several layers read.
 """
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from .matmul import MM, Product, Scaled, has_one_reader, multiply
 
 aten = torch.ops.aten
 _NEAR = 8  # ops: a product is put off no further, since its operands have to wait with it
+_LARGEST_SCALE = 1e4
 
 
 class _Sum(NamedTuple):
@@ -66,14 +66,18 @@ def _is_mm(node: fx.Node) -> bool:
     return node.target is aten.mm.default
 
 
+def _is_moderate(scale: Any) -> bool:
+    """cuBLAS takes no scale that overflows. Given one that rounds to 0, it would lose NaNs."""
+    return type(scale) in (int, float) and 1 / _LARGEST_SCALE <= abs(scale) <= _LARGEST_SCALE
+
+
 @rule(aten.mul.Tensor, aten.mul.Scalar, first=True)
 def scaled(b: Builder, node: fx.Node, x: Any, scale: Any) -> View | None:
-    # Given 0, cuBLAS would skip the product, and so lose its NaNs.
-    if not (isinstance(x, View) and type(scale) in (int, float) and 0 < abs(scale) < math.inf):
+    if not (isinstance(x, View) and _is_moderate(scale)):
         return None
     if not b.can_fuse(x) or x.dtype != b.traced(node).dtype:
         return None
-    if product := _product_in(b, node.args[0], x):
+    if (product := _product_in(b, node.args[0], x)) and _is_moderate(product.scale * scale):
         out = multiply(b, product.left, product.right, b.like(product.out), product.scale * scale)
         return views.restride(out, x.shape, x.strides)
     if not (b.backward and _is_whole(x) and _feeds_only_products(node)):
@@ -96,6 +100,8 @@ def sum_of_products(b: Builder, node: fx.Node, x: Any, y: Any, alpha: Any = 1) -
     for product, other, addend, source in zip(products, products[::-1], (y, x), node.args[1::-1]):
         if not product or product.left.strides[1] != 1 or len(b.ops) - product.position > _NEAR:
             continue  # one that sums over the rows is left free to be tiled
+        if addend.storage in (product.left.storage, product.right.storage):
+            continue  # the sum would overwrite what the product is still reading
         summed = b.fact(_Sum, addend.storage) and _is_whole(addend) and has_one_reader(b, source)
         if other or summed:
             choices.append((product, addend))

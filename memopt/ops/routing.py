@@ -45,8 +45,10 @@ def index_backward(
     (targets,), count = indices, base.shape[0]
     if targets.dtype != torch.int64 or targets.device != b.device or len(targets.shape) != 1:
         return None
-    rows = views.reshaped(g, (g.shape[0], -1)) if g.shape[1:] == base.shape[1:] else None
-    if not rows or g.shape[0] != targets.numel or rows.strides[1] != 1 or g.dtype != base.dtype:
+    if g.shape != (targets.numel, *base.shape[1:]):
+        return None
+    rows = views.reshaped(g, (targets.numel, -1))
+    if not rows or rows.strides[1] != 1 or g.dtype != base.dtype:
         return None
     if hint(rows.shape[1]) < _NARROWEST or not count < 2**31:
         return None

@@ -1,10 +1,11 @@
 """The rules for adapters, rotary embeddings, norms and routing: eager's numbers, in few passes."""
 
+import copy
 import math
 
 import pytest
 import torch
-from compare import Lambda, assert_matches_eager, library_calls, step_names
+from compare import Lambda, assert_matches_eager, assert_planned, library_calls, step_names
 from torch import nn
 
 import memopt
@@ -52,12 +53,31 @@ def test_a_product_that_something_else_reads_is_left_whole(device):
     assert_matches_eager(Lambda(function, *layers).to(device), torch.randn(5, 8, device=device))
 
 
-@pytest.mark.parametrize("scale", [0, math.inf, 0.5])
+def test_a_sum_does_not_overwrite_what_its_product_reads(device):
+    def function(first, second, x):
+        wide = first(x).double()  # both conversions back are the first product itself
+        return (wide.float() + second(wide.float())).sin()
+
+    model = Lambda(function, nn.Linear(64, 64, False), nn.Linear(64, 64, False)).to(device)
+    x = torch.randn(300, 64, device=device)
+    ours = memopt.optimize(copy.deepcopy(model).requires_grad_(False))
+    torch.testing.assert_close(ours(x), model(x))
+    assert_planned(ours)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-50, math.inf, 0.5])
 def test_scaling_keeps_a_products_nan(device, scale):
     x = torch.randn(5, 24, device=device)
     x[2, 3] = math.nan
     model = Lambda(lambda f, x: f(x) * scale, nn.Linear(24, 8, False)).to(device)
     assert_matches_eager(model, x)
+
+
+def test_scales_that_overflow_together_stay_apart(device):
+    model = Lambda(lambda f, x: f(x) * 1e20 * 1e20, nn.Linear(24, 8, False)).to(device)
+    x, ours = torch.randn(5, 24, device=device) * 1e-20, memopt.optimize(copy.deepcopy(model))
+    torch.testing.assert_close(ours(x), model(x), rtol=1e-4, atol=1e15)
+    assert_planned(ours)
 
 
 def test_autocast_converts_a_shared_input_once_and_never_there_and_back(device):
@@ -152,3 +172,19 @@ def test_the_gradient_of_picked_rows(device, kernels, dtype, row):
     picks = torch.tensor([3, 0, -1, 3, 3, 6, -7, 2, 3], device=device)
     ours = assert_matches_eager(Lambda(lambda x, picks: x[picks] * 2), x, picks, kernels=kernels)
     assert library_calls(ours) == {"index", "sort"} and "new_zeros" not in step_names(ours)
+
+
+def test_a_backward_may_count_rows_by_index(device):
+    class Shared(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, picks):
+            ctx.save_for_backward(picks)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, g):
+            counts = g.new_zeros(4).index_put(ctx.saved_tensors, g.new_ones(()), accumulate=True)
+            return g * counts, None
+
+    x, picks = torch.randn(4, device=device), torch.tensor([1, 1, 3], device=device)
+    assert_matches_eager(Lambda(lambda x, picks: Shared.apply(x, picks)), x, picks)
