@@ -44,6 +44,16 @@ def test_a_mask_that_is_written_to_is_kept(device, hide):
     assert_matches_eager(Lambda(attend), torch.randn(2, 2, 16, 16, device=device))
 
 
+def test_a_diagonal_off_the_middle_is_no_segment(device):
+    def attend(x):
+        keys = torch.arange(20, device=x.device)
+        queries = keys[:, None]
+        mask = (queries - keys == 2) & (queries - keys < 5)
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=mask)[:, :, 2:]
+
+    assert_matches_eager(Lambda(attend), torch.randn(2, 2, 20, 16, device=device))
+
+
 def test_a_mask_from_a_custom_operator_is_no_constant():
     current = torch.ones(16, 16, dtype=torch.bool)
 

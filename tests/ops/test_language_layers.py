@@ -55,13 +55,14 @@ def test_a_product_that_something_else_reads_is_left_whole(device):
 
 def test_a_sum_does_not_overwrite_what_its_product_reads(device):
     def function(first, second, x):
-        wide = first(x).double()  # both conversions back are the first product itself
-        return (wide.float() + second(wide.float())).sin()
+        with torch.autocast(device.type, torch.bfloat16):
+            wide = first(x).float()  # both conversions back are the first product itself
+            return (wide.bfloat16() + second(wide)).sin()
 
     model = Lambda(function, nn.Linear(64, 64, False), nn.Linear(64, 64, False)).to(device)
-    x = torch.randn(300, 64, device=device)
-    ours = memopt.optimize(copy.deepcopy(model).requires_grad_(False))
-    torch.testing.assert_close(ours(x), model(x))
+    x = torch.randn(300, 64, device=device, requires_grad=True)
+    ours = memopt.optimize(copy.deepcopy(model).requires_grad_(False), budget=None)
+    torch.testing.assert_close(ours(x), model(x), rtol=0, atol=3e-2)
     assert_planned(ours)
 
 

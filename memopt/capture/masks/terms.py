@@ -58,7 +58,7 @@ def positions(operands: Sequence[torch.Tensor], shift: int) -> tuple[torch.Tenso
 def within_segments(terms: Sequence[Term]) -> list[Term]:
     """If one term keeps segments apart, the others need hold only within a segment."""
     whole = [t for t in terms if t.compare and not any(map(_is_floats, t.operands))]
-    segments = next((term.operands for term in whole if term.compare is operator.eq), ())
+    segments = next((t.operands for t in whole if t.compare is operator.eq and not t.shift), ())
     return [
         term._replace(operands=term.operands + segments)
         if term in whole and term.compare is not operator.eq
