@@ -107,7 +107,9 @@ def _evaluate(
 ) -> torch.Tensor:
     if value.op in ("literal", "scalar"):
         kind = dtype if isinstance(value.detail, float) else torch.int64
-        return torch.full((), value.detail, dtype=kind, device=device)
+        overflows = kind.is_floating_point and abs(value.detail) > torch.finfo(kind).max
+        number = value.detail * math.inf if overflows else value.detail  # `full` would refuse it
+        return torch.full((), number, dtype=kind, device=device)
     if value.op == "cast":
         rounded = args[0].to(value.detail)
         return rounded.to(dtype) if rounded.is_floating_point() else rounded

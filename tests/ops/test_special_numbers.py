@@ -88,3 +88,10 @@ def test_group_norm_with_a_weight_that_is_not_finite(device, kernels, weight):
         observe(ours, [x]), observe(eager, [x]), rtol=1e-4, atol=1e-4, equal_nan=True
     )
     assert_planned(ours)
+
+
+def test_a_number_beyond_float32_is_infinite(device):
+    x = torch.tensor([0.0, 1.0, -2.0], device=device)
+    model = memopt.optimize(Lambda(lambda x: x * -1e39), kernels="torch")
+    torch.testing.assert_close(model(x), x * -1e39, equal_nan=True)
+    assert memopt.status(model).planned_calls
