@@ -40,11 +40,15 @@ def accumulator(leaf: torch.Tensor) -> Any:
 
 def hook_accumulated(leaf: Any, hook: Any) -> Any:
     """Like `register_post_accumulate_grad_hook`, but first, and not counted as the user's."""
-    others, hook.is_memopts = dict(leaf._post_accumulate_grad_hooks or {}), True
+    hook.is_memopts = True
     handle = leaf.register_post_accumulate_grad_hook(hook)
-    for key in others:
-        leaf._post_accumulate_grad_hooks[key] = leaf._post_accumulate_grad_hooks.pop(key)
+    _put_newest_first(leaf._post_accumulate_grad_hooks)
     return handle
+
+
+def _put_newest_first(hooks: dict[int, Any]) -> None:
+    for key in list(hooks)[:-1]:  # autograd goes by insertion order, and ignores `move_to_end`
+        hooks[key] = hooks.pop(key)
 
 
 def note_node_hooks(function: Any) -> None:
@@ -71,10 +75,8 @@ def gradient_watcher(tensor: Any) -> Callable[[], bool]:
 
 def hook_first(tensor: Any, hook: Callable[..., Any]) -> None:
     """Like `register_hook`, but ahead of the hooks that the tensor has already."""
-    others = dict(tensor._backward_hooks or {})
     tensor.register_hook(hook)
-    for key in others:  # autograd goes by the order of insertion, and ignores `move_to_end`
-        tensor._backward_hooks[key] = tensor._backward_hooks.pop(key)
+    _put_newest_first(tensor._backward_hooks)
 
 
 def has_gradient_hooks(tensor: Any) -> bool:

@@ -1,9 +1,15 @@
-"""What FSDP2 holds during a step, beyond the shards."""
+"""Whether FSDP shards a model, and what FSDP2 holds during a step beyond the shards."""
 
 import sys
 from typing import Any
 
 from torch import nn
+
+
+def is_sharded(model: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    return any(isinstance(each, kinds) for each in model.modules())
 
 
 def gathered_bytes(model: nn.Module) -> int:

@@ -100,7 +100,7 @@ class Cap:
         """A weight that is on the host already only changes its memory."""
         new = (w for w in leaving if w.device.type != "cpu" and not blocks.on_host(w))
         gradients = (self.residence.gradient_bytes(w) for w in leaving if w.grad is None)
-        moving.check_host(sum(each.nbytes for each in new) + sum(gradients))
+        blocks.check_room(sum(each.nbytes for each in new) + sum(gradients))
 
     def release(self) -> None:
         """Leave the model where it came from, and the optimizers' state with it."""

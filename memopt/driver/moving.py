@@ -1,13 +1,12 @@
 """Bring a model under its cap, and back, one module at a time: there are never two copies of it."""
 
-import sys
 from collections.abc import Collection
 
 import torch
 from torch import nn
 
-from .. import compat, host_memory
-from ..errors import BadInput, TooLittleHostMemory
+from .. import compat
+from ..errors import BadInput
 from ..host import blocks
 from ..host.residence import move
 
@@ -20,9 +19,7 @@ def weights_of(model: nn.Module, recurse: bool = True) -> list[torch.Tensor]:
 
 
 def check_movable(model: nn.Module) -> None:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    sharded = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
-    if any(isinstance(each, sharded) for each in model.modules()):
+    if compat.fsdp.is_sharded(model):
         raise BadInput(
             "memory= does not work under FSDP, which places the weights itself. Give budget="
         )
@@ -30,11 +27,6 @@ def check_movable(model: nn.Module) -> None:
         raise BadInput(
             "memory= needs the model's weights: load them, or run its lazy modules, first"
         )
-
-
-def check_host(needed_bytes: int) -> None:
-    if needed_bytes > (available := host_memory.available()):
-        raise TooLittleHostMemory(needed_bytes, available)
 
 
 def bring(model: nn.Module, device: torch.device, leaving: Collection[torch.Tensor]) -> None:

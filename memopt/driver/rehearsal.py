@@ -1,7 +1,6 @@
 """Plan a model's call ahead of time, and leave the model as it was."""
 
 import contextlib
-import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -24,9 +23,7 @@ _BAD_INPUT = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 
 def can_rehearse(model: nn.Module) -> bool:
     """Lazy modules would be initialised by it, and FSDP has its weights only in a real call."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
-    return not is_lazy(model) and not any(isinstance(each, kinds) for each in model.modules())
+    return not is_lazy(model) and not compat.fsdp.is_sharded(model)
 
 
 @contextlib.contextmanager

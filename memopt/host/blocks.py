@@ -29,9 +29,13 @@ _jobs = weakref.WeakSet[object]()
 _in_use = weakref.WeakSet[torch.UntypedStorage]()
 
 
-def _new_block(nbytes: int, device: torch.device) -> _Block:
+def check_room(nbytes: int) -> None:
     if nbytes > (available := host_memory.available()):
         raise TooLittleHostMemory(nbytes, available)
+
+
+def _new_block(nbytes: int, device: torch.device) -> _Block:
+    check_room(nbytes)
     pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # huge pages are far quicker to pin
         pages.madvise(mmap.MADV_HUGEPAGE)
