@@ -12,6 +12,8 @@ from .report import Report, max_batch_size, profile
 if TYPE_CHECKING:
     from . import resnet
 
+__version__ = "0.1.0"
+
 __all__ = [
     "GPU",
     "BudgetError",

@@ -1,7 +1,8 @@
 """`optimize` and its companions."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MethodType
 from typing import Any, TypeVar, cast
 
@@ -13,7 +14,7 @@ from .driver import install, share_keys
 from .driver.backend import CompiledGraph
 from .driver.call import Call
 from .driver.cap import Cap
-from .driver.examples import example_for
+from .driver.examples import Example, examples_for
 from .driver.functions import PlannedFunction, Reached
 from .driver.ledger import Status
 from .driver.manager import Manager
@@ -54,7 +55,7 @@ def _planned_function(model: Any) -> PlannedFunction | None:
 
 def optimize(
     model: Target,
-    input_size: int | Sequence[int] | Sequence[Sequence[int]] | None = None,
+    input_size: Any = None,
     *,
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
@@ -74,8 +75,9 @@ def optimize(
     it is, and a planned one is returned.
 
     Args:
-        input_size: The shape to plan first, a list of shapes for several inputs, or an int S for
-            S x S RGB images in any batch. Other shapes and modes are planned when they arrive.
+        input_size: What to plan first: a batch from the loader, a shape, a list of shapes for
+            several inputs, or an int S for S x S RGB images in any batch. Other shapes and modes
+            are planned when they arrive.
         example_inputs, example_kwargs: Arguments of a call, instead of `input_size`.
         budget: None for the smallest plan that is nearly the fastest; a fraction of eager's step
             memory; bytes, as an int or a string such as "6GiB"; or "min".
@@ -102,7 +104,7 @@ def optimize(
         function = previous = (
             model if isinstance(model, PlannedFunction) else PlannedFunction(model)
         )
-        module = Reached(function.function, (example_inputs, example_kwargs))
+        module = Reached(function.function, (input_size, example_inputs, example_kwargs))
     else:
         previous = install.installed(module := unwrapped(model))
     if isinstance(module, jit.ScriptModule) or isinstance(model, torch.ScriptFunction):
@@ -140,10 +142,7 @@ def optimize(
         given = example_inputs, example_kwargs
         if device is not None:
             given = compat.tensors.map_tensors(lambda each: each.to(target), given)
-        example = example_for(module, input_size, *given)
-        if example is not None and can_rehearse(module):
-            with manager.capped():
-                _prepare(manager, rehearse(module, manager, example, mode), example.names_batch)
+        _plan_first_call(module, manager, examples_for(module, input_size, *given), mode)
     except BaseException:
         if cap is not None:
             cap.release()
@@ -168,7 +167,30 @@ def _device_for(module: nn.Module, device: Any, memory: Any) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:
-        raise BadInput(f"device={device!r} cannot be used: {first_line(error)}") from error
+        raise BadInput(
+            f"device={reprlib.repr(device)} cannot be used: {first_line(error)}"
+        ) from error
+
+
+def _plan_first_call(
+    module: nn.Module, manager: Manager, examples: Iterable[Example], mode: str | None
+) -> None:
+    """Plan the first example that the model accepts. If none is, say why not the likeliest."""
+    refusal: Exception | None = None
+    for example in examples:
+        if not can_rehearse(module):
+            return
+        with manager.capped():
+            try:
+                call = rehearse(module, manager, example, mode)
+            except (ValueError, KeyError, AttributeError) as error:
+                if isinstance(error, BadInput):  # of the options, such as the cap
+                    raise
+                refusal = refusal or error
+                continue
+            return _prepare(manager, call, example.names_batch)
+    if refusal is not None:
+        raise refusal
 
 
 def _prepare(manager: Manager, call: Call, names_batch: bool) -> None:
@@ -213,7 +235,9 @@ def share_key(module: Model, key: str) -> Model:
     """Under `sharing="module_type"`, give a module buffers of its own key."""
     unwrapped(module)
     if not isinstance(key, str) or not key:
-        raise TypeError(f'key must be a non-empty string, such as "preact"; got {key!r}')
+        raise TypeError(
+            f'key must be a non-empty string, such as "preact"; got {reprlib.repr(key)}'
+        )
     share_keys.assign(module, key)
     return module
 

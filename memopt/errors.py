@@ -1,6 +1,20 @@
-"""memopt's exceptions and its warning."""
+"""memopt's exceptions and its warning, and how their messages name a setting."""
 
-from .sizes import format_bytes
+from contextvars import ContextVar
+
+from .sizes import format_bytes, format_needed
+
+on_command_line = ContextVar("on_command_line", default=False)
+
+
+def worded(for_python: str, for_command: str) -> str:
+    """The advice that the reader can follow: in a program, or with the `memopt` command."""
+    return for_command if on_command_line.get() else for_python
+
+
+def setting(name: str) -> str:
+    """`input_size` in a program, and `--input-size` on the command line."""
+    return worded(name, "--" + name.replace("_", "-"))
 
 
 class UsageError(Exception):
@@ -42,7 +56,7 @@ class BudgetError(BadInput):
         budget, minimum, culprit = self.args
         return (
             f"A budget of {format_bytes(budget)} is too small: the smallest plan needs "
-            f"{format_bytes(minimum)} ({minimum} bytes), at {culprit}. "
+            f"{format_needed(minimum)} ({minimum} bytes), at {culprit}. "
             "Raise the budget or shrink the batch."
         )
 
@@ -54,7 +68,7 @@ class CapError(BudgetError):
         cap, minimum, culprit = self.args
         return (
             f"A memory cap of {format_bytes(cap)} is too small: the job needs at least "
-            f"{format_bytes(minimum)} ({minimum} bytes), at {culprit}. "
+            f"{format_needed(minimum)} ({minimum} bytes), at {culprit}. "
             "Raise the cap or shrink the batch."
         )
 

@@ -8,11 +8,17 @@ from typing import Any
 _FEWEST_BARE_BYTES = 1024  # below this, a number without a unit surely means something else
 _NUMBER = r"(?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 
-_UNITS = {"b": 1}
+_PRINTED = (("GiB", 2**30, 2), ("MiB", 2**20, 1), ("KiB", 2**10, 1))  # with their decimals
+
+_UNITS = {"b": 1, "bytes": 1}
 for _power, _letter in enumerate("kmgt", 1):
     _UNITS[f"{_letter}b"] = 1000**_power
     # A bare letter is binary, as it is to Docker and Slurm, and on a graphics card's box.
     _UNITS |= dict.fromkeys((_letter, f"{_letter}i", f"{_letter}ib"), 1024**_power)
+
+
+def is_unit(word: str) -> bool:
+    return word.lower() in (*_UNITS, "%")
 
 
 def parse_quantity(text: str) -> tuple[float, str]:
@@ -44,7 +50,17 @@ def parse_shape(text: str) -> tuple[int, ...] | None:
 
 
 def format_bytes(nbytes: float) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+    """Rounded to the nearest. For a size that the reader may pass back, use `format_needed`."""
+    for unit, size, decimals in _PRINTED:
         if abs(nbytes) >= size:
-            return f"{nbytes / size:.{2 if unit == 'GiB' else 1}f} {unit}"
+            return f"{nbytes / size:.{decimals}f} {unit}"
     return f"{nbytes:.0f} B"
+
+
+def format_needed(nbytes: int) -> str:
+    """Rounded up, so that the text is enough as a budget or a cap."""
+    for unit, size, decimals in _PRINTED:
+        if nbytes >= size:
+            digits = -(-nbytes * 10**decimals // size)
+            return f"{digits / 10**decimals:.{decimals}f} {unit}"
+    return f"{nbytes} B"

@@ -24,7 +24,7 @@ SIZE = (4, 3, 8, 8)
         ({"input_size": (4, 5, 8, 8)}, "input_size"),
         ({"input_size": (4, 3, 0, 8)}, "input_size must be a shape"),
         ({"input_size": "large"}, "input_size must be a shape"),
-        ({"input_size": torch.zeros(SIZE)}, "example_inputs"),
+        ({"input_size": torch.zeros(4, 5, 8, 8)}, "fails on this batch"),
         ({"input_size": SIZE, "example_inputs": (torch.zeros(SIZE),)}, "not both"),
         ({"input_size": np.zeros(SIZE)}, "example_inputs"),
         ({"input_size": "[(2, 4), (2, 5)]"}, "input_size must be a shape"),

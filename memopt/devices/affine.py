@@ -1,6 +1,7 @@
 """Turns the `scale` and `shift` of a copy into tensors that line up with its destination."""
 
 import functools
+import reprlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,7 +42,9 @@ def _tensor(
         return torch.as_tensor(values, dtype=dtype, device=device)
     array = np.asarray(values)
     if array.dtype.kind not in "fiu":
-        raise TypeError(f"{name} must be a number, or one number a channel, not {values!r}.")
+        raise TypeError(
+            f"{name} must be a number, or one number a channel, not {reprlib.repr(values)}."
+        )
     if device.type != "cuda":
         return torch.tensor(array.astype(np.float64), dtype=dtype, device=device)
     if torch.cuda.is_current_stream_capturing():  # a CUDA graph cannot hold an upload's source

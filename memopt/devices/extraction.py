@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import math
 import numbers
+import reprlib
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -55,12 +56,12 @@ def extract(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
     if isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral):
-        raise TypeError(f"batch_size must be an int, not {batch_size!r}.")
+        raise TypeError(f"batch_size must be an int, not {reprlib.repr(batch_size)}.")
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(
-            f"progress must be a bool or a function of (done, total), not {progress!r}."
+            f"progress must be a bool or a function of (done, total), not {reprlib.repr(progress)}."
         )
     reader = open_reader(data)
     results = ResultRows(out, data, 0 if reader is None else reader.total)

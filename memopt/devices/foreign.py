@@ -1,5 +1,6 @@
 """`borrow`: tensors over the memory of other libraries."""
 
+import reprlib
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -139,7 +140,7 @@ def foreign_stream(stream: Any, device: torch.device) -> torch.cuda.Stream:
     else:
         handle = getattr(stream, "ptr", stream)
     if isinstance(handle, bool) or not isinstance(handle, int) or handle < 0:
-        raise TypeError(f"stream must be a CUDA stream or its handle, not {stream!r}.")
+        raise TypeError(f"stream must be a CUDA stream or its handle, not {reprlib.repr(stream)}.")
     if handle in (0, 1):  # CUDA's two names for the legacy default stream
         return torch.cuda.default_stream(device)
     return torch.cuda.ExternalStream(handle, device)

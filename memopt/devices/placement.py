@@ -15,7 +15,9 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 def resolve(name: DeviceLike) -> torch.device:
     """The device, with its index filled in. An int counts GPUs from 0."""
     if isinstance(name, bool) or not isinstance(name, (numbers.Integral, str, torch.device)):
-        raise TypeError(f"A device is a GPU's index, a string or a torch.device, not {name!r}.")
+        raise TypeError(
+            f"A device is a GPU's index, a string or a torch.device, not a {type(name).__name__}."
+        )
     count = torch.cuda.device_count()
     missing = f"Device {name!r} does not exist: this machine has {count} CUDA device(s)."
     if isinstance(name, numbers.Integral):

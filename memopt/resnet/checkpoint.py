@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..compat.tensors import map_tensors
-from ..errors import BadInput, MissingFile
+from ..errors import BadInput, MissingFile, setting
 from .files import read_tensors
 from .models import Architecture
 from .options import Options, PathLike
@@ -71,7 +71,9 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     if (checkpoint := _parse(path, read_tensors(path))) is None:
-        raise BadInput(f"{path} is not a memopt checkpoint: start from bare weights with retrain.")
+        raise BadInput(
+            f"{path} is not a memopt checkpoint: start from bare weights with {setting('retrain')}."
+        )
     return checkpoint
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import BadInput, MemoptWarning
+from ..errors import BadInput, MemoptWarning, setting
 from .checkpoint import Weights
 from .files import unsafe
 from .models import Architecture, ResNet, classifier
@@ -26,7 +26,7 @@ def load_network(
     """
     resets = options.reset_classifier and options.resume is None
     if resets and options.n_classes is None:
-        raise BadInput("reset_classifier needs n_classes.")
+        raise BadInput(f"{setting('reset_classifier')} needs {setting('n_classes')}.")
     architecture = choose_architecture(options, start)
     by_design: list[str] = []
     if is_factory(architecture.net_type):
@@ -54,7 +54,7 @@ def load_network(
     if resized and start is not None and options.resume is None:
         raise BadInput(
             f"{start.path} has {architecture.n_classes} classes, not {options.n_classes}: "
-            "replace its last layer with reset_classifier (--reset-classifier)."
+            f"replace its last layer with {setting('reset_classifier')}."
         )
     return model, architecture
 
@@ -84,17 +84,20 @@ def choose_architecture(options: Options, start: Weights | None) -> Architecture
     if found is None:
         raise BadInput(
             f"{start.path} does not hold a ResNet that memopt builds: "
-            "name its factory as net_type, in the form package.module:function."
+            f"name its factory as {setting('net_type')}, in the form package.module:function."
         )
     if is_factory(found.net_type):
         raise BadInput(
             f"{start.path} was built by {found.net_type}. Loading it runs that code, "
-            "so name it as net_type (--net-type)."
+            f"so name it as {setting('net_type')}."
         )
     for name in ("net_type", "depth", "shortcut_type"):
         wanted, held = getattr(options, name), getattr(found, name)
         if wanted not in (None, held):
-            raise BadInput(f"{start.path} has {name} {held}, not {wanted}: leave {name} out.")
+            raise BadInput(
+                f"{start.path} has {name.replace('_', ' ')} {held}, not {wanted}: "
+                f"leave {setting(name)} out."
+            )
     return found
 
 
@@ -120,7 +123,7 @@ def _load(model: nn.Module, start: Weights) -> None:
         more = f", and {len(problems) - 1} more differ" if len(problems) > 1 else ""
         raise BadInput(
             f"{start.path} does not fit the network: {problems[0]}{more}. "
-            "Name the factory that built it as net_type."
+            f"Name the factory that built it as {setting('net_type')}."
         )
     model.load_state_dict(state)
 

@@ -5,11 +5,12 @@
 import math
 import numbers
 import os
+import reprlib
 from collections.abc import Callable
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from typing import Any
 
-from ..errors import BadInput
+from ..errors import BadInput, setting
 from ..plan.budget import Budget
 from .recipes import RECIPES
 
@@ -33,10 +34,10 @@ _WHERE_IT_RUNS = ("test_only", "save", "n_gpu", "n_threads")
 def _group(title: str) -> Callable[..., Any]:
     """Return a maker of the fields that `memopt train --help` lists under `title`."""
 
-    def setting(default: Any, text: str, least: float = -math.inf) -> Any:
+    def make(default: Any, text: str, least: float = -math.inf) -> Any:
         return field(default=default, metadata={"group": title, "help": text, "least": least})
 
-    return setting
+    return make
 
 
 _data, _model, _memory = _group("data"), _group("model"), _group("memory")
@@ -83,34 +84,40 @@ class Options:
     precision: str = _machine("single", "single (default), double, half or bf16")
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            if (value := getattr(self, setting.name)) is not None or setting.default is not None:
-                object.__setattr__(self, setting.name, _checked(setting, value))
+        for each in fields(self):
+            if (value := getattr(self, each.name)) is not None or each.default is not None:
+                object.__setattr__(self, each.name, _checked(each, value))
         if (size := self.image_size or 0) > MAX_IMAGE_SIZE:
             raise BadInput(
-                f"image_size {size} is too much to allocate: the limit is {MAX_IMAGE_SIZE}."
+                f"{setting('image_size')} {size} is too much to allocate: "
+                f"the limit is {MAX_IMAGE_SIZE}."
             )
         Budget.parse(self.budget)
         if self.share_grad_input and self.optnet:
-            raise BadInput("share_grad_input and optnet select different plans: choose one.")
+            raise BadInput(
+                f"{setting('share_grad_input')} and {setting('optnet')} select different plans: "
+                "choose one."
+            )
         if self.ten_crop and self.dataset == "segmentation":
-            raise BadInput("ten_crop applies to classification, not to segmentation.")
+            raise BadInput(f"{setting('ten_crop')} applies to classification, not to segmentation.")
 
 
-def _checked(setting: Field[Any], value: Any) -> Any:
+def _checked(each: Field[Any], value: Any) -> Any:
     """The value, if it suits the field. An integer becomes an int, which a checkpoint can hold."""
-    name, kind, least = setting.name, setting.type, setting.metadata["least"]
+    name, kind, least = each.name, each.type, each.metadata["least"]
     if kind in (int, int | None):
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
             bound = "" if least == -math.inf else f" of at least {least}"
-            raise BadInput(f"{name} must be an integer{bound}, not {value!r}.")
+            raise BadInput(f"{setting(name)} must be an integer{bound}, not {reprlib.repr(value)}.")
         return int(value)
     if kind is float and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
-        raise BadInput(f"{name} must be a finite number, 0 or more, not {value!r}.")
+        raise BadInput(
+            f"{setting(name)} must be a finite number, 0 or more, not {reprlib.repr(value)}."
+        )
     if kind in (bool, bool | None) and value not in (None, True, False):
-        raise BadInput(f"{name} must be True or False, not {value!r}.")
+        raise BadInput(f"{setting(name)} must be True or False, not {reprlib.repr(value)}.")
     if kind == PathLike | None and not isinstance(value, str | os.PathLike):
-        raise BadInput(f"{name} must be a path, not a {type(value).__name__}.")
+        raise BadInput(f"{setting(name)} must be a path, not a {type(value).__name__}.")
     if name in _CHOICES and not (name == "net_type" and is_factory(value)):
         check_choice(name, value, _CHOICES[name])
     return value
@@ -118,7 +125,9 @@ def _checked(setting: Field[Any], value: Any) -> Any:
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise BadInput(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.")
+        raise BadInput(
+            f"Unknown {setting(name)} {reprlib.repr(value)}: choose from {', '.join(choices)}."
+        )
 
 
 def is_factory(net_type: str | None) -> bool:
@@ -128,9 +137,9 @@ def is_factory(net_type: str | None) -> bool:
 def to_record(options: Options) -> dict[str, Any]:
     """Plain values for a checkpoint, with paths that hold in any working directory."""
     record = asdict(options)
-    for setting in fields(options):
-        if setting.type == PathLike | None and record[setting.name] is not None:
-            record[setting.name] = os.path.abspath(record[setting.name])
+    for each in fields(options):
+        if each.type == PathLike | None and record[each.name] is not None:
+            record[each.name] = os.path.abspath(record[each.name])
     return record
 
 
@@ -140,7 +149,7 @@ def from_record(record: dict[str, Any], given: dict[str, Any]) -> Options:
     The network's shape comes from the checkpoint's architecture, and the memory settings from
     `inherit_memory`. A factory is never inherited: a file must not choose code to run.
     """
-    known = {setting.name for setting in fields(Options)}
+    known = {each.name for each in fields(Options)}
     known -= {*_HOW_IT_STARTS, *_WHERE_IT_RUNS, *_MEMORY, "net_type"}
     return Options(**{name: value for name, value in record.items() if name in known} | given)
 

@@ -1,6 +1,9 @@
 """The user's mistakes get one line, and bugs their traceback."""
 
+import re
+
 import pytest
+import torch
 
 from memopt.errors import BudgetError
 
@@ -55,3 +58,37 @@ def test_the_traceback_is_there_on_request(cli, monkeypatch):
     monkeypatch.setenv("MEMOPT_TRACEBACK", "1")
     with pytest.raises(FileNotFoundError):
         cli("train", "--data", "nowhere")
+
+
+def test_the_smallest_budget_can_be_pasted_without_quotes(cli, quick):
+    line = cli.error("train", *quick, "--budget", "1", "KiB")
+    cli.ok("train", *quick, "--budget", *re.search(r"needs (.*?) \(", line)[1].split())
+
+
+def test_an_unknown_flag_gets_those_that_exist(cli):
+    line = cli.error("classify", "model.pt", ".", "--batchsize", 4)
+    assert "Did you mean --batch-size?" in line and "--net-type" in line
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train --n-epochs -1",
+        "train --image-size 99999",
+        "train --weight-decay -1",
+        "train --net-type vgg",
+        "train --optnet --share-grad-input",
+        "train --dataset segmentation --ten-crop",
+        "train --resume other.pt",
+        "train --retrain other.pt",
+        "classify other.pt photos",
+        "extract other.pt photos",
+        f"profile cifar-resnet8 --input-size {10**20},3,8,8",
+    ],
+)
+def test_advice_names_only_flags_that_exist(cli, photos, words):
+    torch.save(torch.nn.Linear(2, 2).state_dict(), "other.pt")
+    line, usage = cli.error(*words.split()), cli.ok(words.split()[0], "--help").out
+    flags = re.findall(r"--[a-z-]+", line)
+    assert flags and all(flag in usage for flag in flags), line
+    assert not re.search(r"[a-z]_[a-z]", line), line
