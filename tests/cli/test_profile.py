@@ -111,7 +111,7 @@ def test_models_by_name(name, kind, side):
         ("profiled_nets:small --input-size 8,three", "positive sizes"),
         ("profiled_nets:small --input-size 8,4,16,16", "fails on 8x4x16x16"),
         ("profiled_nets:small --input-size 8,0,16,16", "positive sizes"),
-        (f"profiled_nets:small --input-size {10**20},3,8,8", "input_size is too large"),
+        (f"profiled_nets:small --input-size {10**20},3,8,8", "--input-size is too large"),
         ("--input-size 8,3,16,16", "required: MODEL"),
         ("profiled_nets:small --offload lots", "offload must be"),
         ("profiled_nets:small --sharing all", "sharing must be one of"),

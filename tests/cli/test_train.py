@@ -154,7 +154,7 @@ def test_a_terminal_gets_a_progress_bar(cli, quick, monkeypatch):
         ("--net-type resnet.nets:bad_when_testing", "the validation loss is not finite"),
         ("--batch-size many", "invalid int value: 'many'"),
         ("-optnet yes", "expected true or false"),
-        ("--batch 8", "unrecognized arguments: --batch 8 (see memopt train --help)"),
+        ("--batch 8", "unrecognized arguments: --batch 8. The flags are"),
     ],
 )
 def test_bad_input_gets_one_line(cli, quick, tmp_path, flags, message):

@@ -157,7 +157,7 @@ def test_double_precision_weights_are_not_rounded():
     ("options", "message"),
     [
         ({"depth": 14}, "has depth 8, not 14"),
-        ({"net_type": "preresnet"}, "has net_type resnet"),
+        ({"net_type": "preresnet"}, "has net type resnet"),
         ({"n_classes": 3}, "has 10 classes, not 3"),
         ({"reset_classifier": True}, "needs n_classes"),
         ({"net_type": "resnet.nets:tiny"}, "does not fit the network: conv1.weight is unexpected"),
