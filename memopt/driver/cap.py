@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import compat
+from .. import compat, host_memory
 from ..errors import BadInput, CapError
 from ..host import blocks, optimizers
 from ..host.gradients import Sender
@@ -26,6 +26,7 @@ from .limiter import Limiter
 from .shares import Shares
 
 _FULLEST = 0.92  # of what is usable: if weights and their state take more, no step fits beside them
+_HOST_SHARE = 0.75  # of this process's memory
 _HEADROOM = 1.1  # over a step's peak, so that a slightly larger step moves nothing
 
 
@@ -230,6 +231,11 @@ class Cap:
 
     def budget(self) -> Budget:
         return Budget(nbytes=max(1, self._for_steps()), slowdown=1.08, frugal=self.streams)
+
+    def host_room(self) -> int:
+        """For parked tensors, once all that streams is there."""
+        streaming = sum(map(self.residence.cost, self.residence.streaming()))
+        return max(0, int(_HOST_SHARE * host_memory.total()) - streaming)
 
     def streamed_among(self, inputs: Sequence[torch.Tensor]) -> list[int]:
         """Which of a graph's inputs its plans are to fetch."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import compat, host_memory
+from .. import compat
 from ..capture.sizes import Given
 from ..errors import BudgetError
 from ..plan.budget import Budget
@@ -173,7 +173,7 @@ class Manager:
         options, device, cap = self.options, programs.ours.device, self.cap
         policy = Policy(options.sharing, self._keys, options.inplace, options.host_bytes)
         if cap and cap.streams:
-            host_bytes = options.host_bytes or host_memory.total() // 4
+            host_bytes = options.host_bytes or cap.host_room()
             policy = policy._replace(host_bytes=host_bytes, lookahead=cap.shares.lookahead)
             ours = streamed(programs.ours, cap.streamed_among(given.tensors), policy.lookahead)
             programs = programs._replace(ours=ours)

@@ -54,12 +54,12 @@ def placement(cap: Cap, latest: tuple[StepPlan, Machine] | None) -> Placement:
 
     step, machine = latest or (StepPlan((), 0, 0, 0), Machine())
     ops = [each.op for plan in step.plans for each in plan.schedule.instructions]
-    fetched = sum(op.writes[0].nbytes for op in ops if op.kind is transfers.START_WEIGHT)
-    parked = sum(op.writes[0].nbytes for op in ops if op.kind is transfers.START_OFFLOAD)
+    fetched = sum(op.writes[0].nbytes for op in ops if op.kind is transfers.STREAMING.start)
+    parked = sum(plan.schedule.parked_bytes for plan in step.plans)
     card, host = held(False, step.peak_bytes), held(True, parked)
     fetched = fetched * host.weights // max(1, sum(each.nbytes for each in known.streaming()))
     down = parked + 2 * host.gradients + host.optimizer_state  # trained weights are as large
     speed = machine.roofline().link_bytes_per_second
-    computing = step.seconds - transfers.exposed(fetched) / speed
+    computing = step.seconds - sum(plan.schedule.waiting_seconds for plan in step.plans)
     bound = "link" if (fetched + down) / speed > computing else "compute"
     return Placement(cap.nbytes, card, host, fetched + down, down, bound if latest else "compute")

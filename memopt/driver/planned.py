@@ -129,7 +129,8 @@ class Steps:
             return False
         if executable.fit is None or not (fit := executable.fit(values)).larger:
             return True
-        if fit.growth > _MOST_GROWTH or plan.schedule.fetches:  # the host's memory has a cap too
+        parked = fit.growth * plan.schedule.parked_bytes
+        if fit.growth > _MOST_GROWTH or parked > runner.policy.host_bytes:
             return False
         needed = fit.peak_bytes / max(1, plan.peak_bytes)
         if not runner.graph.whole and (saved := executable.saved_bytes):

@@ -8,12 +8,12 @@ import threading
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
 
-from .. import compat, cuda_driver, host_memory
+from .. import compat, cuda_driver, host_memory, streams
 from ..errors import MemoptWarning, TooLittleHostMemory
 
 _lock = threading.RLock()
@@ -21,10 +21,11 @@ _lock = threading.RLock()
 
 class _Block(NamedTuple):
     address: int
+    nbytes: int
     release: Callable[[], object]
 
 
-_idle: dict[tuple[torch.device, int], list[_Block]] = defaultdict(list)
+_idle: dict[Hashable, list[_Block]] = defaultdict(list)
 _jobs = weakref.WeakSet[object]()
 _in_use = weakref.WeakSet[torch.UntypedStorage]()
 
@@ -41,19 +42,19 @@ def _new_block(nbytes: int, device: torch.device) -> _Block:
         pages.madvise(mmap.MADV_HUGEPAGE)
     address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
     if device.type != "cuda":
-        return _Block(address, pages.close)
+        return _Block(address, nbytes, pages.close)
     try:
         mapped = cuda_driver.pin(address, nbytes, device)
     except cuda_driver.DriverError:
         _warn_of_refusal()
         mapped = cuda_driver.allocate_unpinned(nbytes, device)
-        return _Block(mapped, functools.partial(cuda_driver.free, mapped, device))
+        return _Block(mapped, nbytes, functools.partial(cuda_driver.free, mapped, device))
 
     def release() -> None:
         cuda_driver.unpin(address, device)
         pages.close()
 
-    return _Block(mapped, release)
+    return _Block(mapped, nbytes, release)
 
 
 @functools.cache
@@ -67,13 +68,38 @@ def storage(nbytes: int, device: torch.device) -> torch.UntypedStorage:
     key = device, nbytes
     with _lock:
         block = _idle[key].pop() if _idle[key] else _new_block(max(1, nbytes), device)
-        made = compat.memory.storage_at(block.address, device, nbytes)
-        _in_use.add(made)
+        return _storage_in(block, nbytes, device, key)
+
+
+def lend(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Bytes for one step's use. Their sizes may change, so any block that is large enough serves.
+
+    Copies may still be queued when they are given back, so each stream has blocks of its own.
+    """
+    key = device, streams.current(device)
+    with _lock:
+        idle = _idle[key]
+        by_size = sorted(idle, key=lambda each: each.nbytes)
+        block = next((each for each in by_size if each.nbytes >= nbytes), None)
+        if taken := block or (by_size[-1] if by_size else None):
+            idle.remove(taken)
+        if block is None:
+            if taken:
+                taken.release()
+            block = _new_block(max(1, nbytes), device)
+        return compat.memory.flat(_storage_in(block, nbytes, device, key))
+
+
+def _storage_in(
+    block: _Block, nbytes: int, device: torch.device, key: Hashable
+) -> torch.UntypedStorage:
+    made = compat.memory.storage_at(block.address, device, nbytes)
+    _in_use.add(made)
     weakref.finalize(made, _give_back, key, block).atexit = False
     return made
 
 
-def _give_back(key: tuple[torch.device, int], block: _Block) -> None:
+def _give_back(key: Hashable, block: _Block) -> None:
     _idle[key].append(block)
     _release_if_unwanted()
 
@@ -104,4 +130,5 @@ def empty_like(tensor: torch.Tensor, device: torch.device | None = None) -> torc
     """With a storage of its own, as safetensors wants."""
     strides = torch.empty_like(tensor, device="meta").stride()
     memory = storage(tensor.numel() * tensor.itemsize, device or tensor.device)
-    return compat.memory.flat(memory).view(tensor.dtype).as_strided(tensor.shape, strides)
+    empty = torch.empty(0, dtype=tensor.dtype, device=memory.device)
+    return empty.set_(memory, 0, tensor.shape, strides)

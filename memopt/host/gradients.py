@@ -4,6 +4,7 @@ Autograd leaves each on the card as `.grad`. If there was one already, that is p
 comes up to be added on the card. Backward goes on meanwhile.
 """
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import compat
-from . import blocks, link
+from . import blocks, link, pending
 from .residence import Residence
 
 
@@ -22,6 +23,7 @@ class _Piece(NamedTuple):
     home: torch.Tensor
     old: torch.Tensor | None  # the card's copy of what was at home
     arrival: link.Arrival
+    completes: Callable[[], None] | None = None  # to call once the last piece has been added up
 
 
 class Sender:
@@ -39,6 +41,7 @@ class Sender:
         for key, (node, *handles) in list(self._hooks.items()):
             if nodes.get(key) is not node:
                 del self._hooks[key]
+                pending.settle(node.variable)
                 for handle in handles:
                     handle.remove()
         for weight in weights:
@@ -50,7 +53,10 @@ class Sender:
     def _put_aside(self, weight: torch.Tensor, arriving: tuple[torch.Tensor | None]) -> None:
         if id(weight) in self._under_way:
             self.drain()
-        if self._travels(weight, arriving[0]) and self._is_at_home(weight, weight.grad):
+        travels, waiting = self._travels(weight, arriving[0]), pending.sealed(weight.grad)
+        if waiting is None or waiting.factors or not travels:
+            pending.settle(weight)
+        if travels and self._is_at_home(weight, weight.grad):
             self._aside[weight], weight.grad = weight.grad, None
 
     def _travels(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> bool:
@@ -58,44 +64,58 @@ class Sender:
         return plain and not torch.is_grad_enabled() and self.residence.keeps_on_host(weight)
 
     def _is_at_home(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> bool:
-        there = gradient is not None and blocks.on_host(gradient) and not gradient.requires_grad
-        return there and gradient is not None and gradient.stride() == weight.stride()
+        if gradient is None or gradient.requires_grad:
+            return False
+        there = isinstance(gradient, pending.Pending) or blocks.on_host(gradient)
+        return there and gradient.stride() == weight.stride()
 
     def _send(self, weight: torch.Tensor, _: torch.Tensor) -> None:
         new, old = weight.grad, self._aside.pop(weight, None)
         if new is None or not self._travels(weight, new) or (old is None and blocks.on_host(new)):
             return
-        home = blocks.empty_like(new) if old is None else old
+        # Other hooks, and DistributedDataParallel's, read it at once.
+        watched = compat.autograd.has_gradient_hooks(weight) or _is_distributed()
+        gradient = pending.Pending(blocks.empty_like(new), weight) if old is None else old
+        proxy = gradient if isinstance(gradient, pending.Pending) else None
+        home = gradient if proxy is None else proxy.target
         if new.stride() != home.stride():
             new = torch.empty_like(home).copy_(new)
         if not self._under_way:
             compat.autograd.however_backward_ends(self.drain)
         self._under_way.add(id(weight))
-        weight.grad, count = home, max(1, self.share // new.itemsize)
-        for piece, place in zip(*(link.in_memory_order(t).split(count) for t in (new, home))):
+        weight.grad, count = gradient, max(1, self.share // new.itemsize)
+        if watched:
+            pending.settle(weight)
+        completes = None if watched or proxy is None else functools.partial(proxy.note_norm, new)
+        pieces = list(zip(*(link.in_memory_order(t).split(count) for t in (new, home))))
+        for left, (piece, place) in enumerate(pieces, 1 - len(pieces)):
             self._advance(self.share - piece.nbytes)
             if old is None:
-                self._let_fall(piece, place)
+                self._let_fall(piece, place, None if left else completes)
             else:
                 copy = torch.empty_like(piece)
                 arrival = link.upload([(copy, place)], new.device)
-                self._rising.append(_Piece(piece, place, copy, arrival))
-        # Other hooks, and DistributedDataParallel's, read it at once.
-        watched = compat.autograd.has_gradient_hooks(weight) or _is_distributed()
+                self._rising.append(
+                    _Piece(piece, place, copy, arrival, None if left else completes)
+                )
         if watched or new.nbytes > self.share:
             self.drain()
 
     def _advance(self, most: int) -> None:
         while sum(each.new.nbytes for each in self._rising) > most:
-            new, home, old, arrival = self._rising[0]
+            new, home, old, arrival, completes = self._rising[0]
             arrival()
             self._rising.popleft()
             assert old is not None
-            self._let_fall(new.add_(old), home)
+            self._let_fall(new.add_(old), home, completes)
 
-    def _let_fall(self, new: torch.Tensor, home: torch.Tensor) -> None:
+    def _let_fall(
+        self, new: torch.Tensor, home: torch.Tensor, completes: Callable[[], None] | None
+    ) -> None:
         self._land(self.share - new.nbytes)
         self._falling.append(_Piece(new, home, None, link.download([(home, new)], new.device)))
+        if completes is not None:
+            completes()
 
     def _land(self, most: int) -> None:
         while sum(each.new.nbytes for each in self._falling) > most:

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 )
 
 from .. import compat
+from . import pending
 from .residence import Residence
 from .spilling import Spilling
 from .stepping import Stepper, can_step
@@ -78,6 +79,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         # With no weights, `step` only calls its closure. That is after all other hooks.
         idle = compat.optimizers.stand_in(optimizer, [], optimizer.state)
         return (idle, functools.partial(_step, optimizer, job, closure)), {}
+    for weight in _weights(optimizer):  # its kernels may want their memory
+        pending.settle(weight)
     mode = Spilling(job.device, job.nbytes // _SPILLED_BEYOND, compat.optimizers.RunningStep())
     with contextlib.ExitStack() as stack:
         stack.callback(job.residence.stepped, _weights(optimizer))

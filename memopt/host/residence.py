@@ -9,7 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import compat
-from . import blocks
+from . import blocks, pending
 
 _USUAL_STATE = 2  # times a weight's bytes, until an optimizer has stepped it: Adam's
 
@@ -120,6 +120,7 @@ class Residence:
         if not move([weight], on_host):
             return False
         self.weights[weight].on_host = on_host
+        pending.settle(weight)
         self._follow(weight)
         return True
 

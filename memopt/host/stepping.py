@@ -12,7 +12,7 @@ import torch
 from torch import optim
 
 from .. import compat
-from . import blocks, link
+from . import blocks, link, pending
 from .residence import Residence
 
 _ELEMENTWISE = {
@@ -114,7 +114,10 @@ class Stepper:
         for part in parts:
             copy = on_card(part, weight := part.weight)
             if copy is not weight:
-                copy.grad = on_card(part, weight.grad)
+                waiting = pending.sealed(weight.grad)
+                if waiting is None:
+                    pending.settle(weight)
+                copy.grad = on_card(part, weight.grad if waiting is None else waiting.target)
             known = self.optimizer.state.get(weight, {})
             state[copy] = {name: on_card(part, value) for name, value in known.items()}
             copies.append(copy)
@@ -123,6 +126,14 @@ class Stepper:
     def _step(self, batch: _Batch) -> tuple[link.Arrival, Any]:
         """The download's arrival, and what must live until then."""
         batch.arrival()
+        waiting = [
+            (part, copy.grad, proxy)
+            for part, copy in zip(batch.parts, batch.copies)
+            if copy is not part.weight and copy.grad is not None
+            if (proxy := pending.sealed(part.weight.grad)) is not None
+        ]
+        for _, gradient, proxy in waiting:
+            pending.multiply(gradient, proxy.factors)
         given = [each.grad for each in batch.copies if each.grad is not None]
         gradients = {id(each): compat.tensors.version(each) for each in given}
         groups = [batch.group | {"params": batch.copies}]
@@ -134,6 +145,10 @@ class Stepper:
             for key, (copy, home) in batch.homes.items()
             if unscales or gradients.get(key) != compat.tensors.version(copy)
         ]
+        returned = {id(copy) for _, copy in pairs}
+        for part, gradient, proxy in waiting:
+            if part.is_last and id(gradient) in returned:  # the optimizer has changed it
+                proxy.factors, proxy.known_norm = (), None
         for part, copy in zip(batch.parts, batch.copies):
             pairs += self._keep(part, batch.state[copy], batch.homes)
         arrival = link.download(pairs, self.device)

@@ -51,7 +51,12 @@ class Schedule:
     seconds: float
     given: frozenset[Storage]  # held by someone else, and never overwritten
     kept: frozenset[Storage]  # saved in case other outputs get gradients
-    fetches: tuple[Op, ...]  # that bring back what is parked on the host
+    fetches: tuple[Op, ...] = ()  # that bring back what is parked on the host
+    waiting_seconds: float = 0.0  # of `seconds`: for copies to and from the host
+
+    @property
+    def parked_bytes(self) -> int:
+        return sum(op.writes[0].nbytes for op in self.fetches)
 
     @property
     def saved(self) -> list[Lifetime]:

@@ -1,17 +1,19 @@
 """Copies to and from the host, as ops of a plan: parked tensors, and weights that stream.
 
-A copy is two ops, a start and a finish. The plan keeps its memory from any other use in between.
+The search sees a copy as one op. The schedule splits that into a start and a finish, and keeps the
+memory at both ends from any other use in between.
 """
 
-import dataclasses
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import compat
 from ..host import blocks, link
-from ..ir import Form, OpKind
+from ..ir import Form, Op, OpKind, Storage
+
+HOST = torch.device("cpu", 0)  # with an index, so that it is never the device being planned
 
 _fetched_again: list[tuple[torch.Tensor, torch.Tensor]] = []  # checksums: the first, and a later
 
@@ -21,26 +23,18 @@ def _await(holder: Any, arrival: link.Arrival) -> None:
     holder.wait_for_copy = weakref.finalize(holder, arrival)
 
 
-def _start_offload(source: torch.Tensor) -> torch.Tensor:
-    host = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
+def _start_send(source: torch.Tensor) -> torch.Tensor:
+    host = blocks.lend(source.nbytes, source.device).view(source.dtype)
     _await(host, link.download([(host, source)], source.device))
     return host
 
 
-def _start_prefetch(host: torch.Tensor, *, out: torch.Tensor) -> None:
+def _start_fetch(host: torch.Tensor, *, out: torch.Tensor) -> None:
     _await(host, link.upload([(out, host)], out.device))
 
 
 def _finish(host: Any, on_device: torch.Tensor, *, out: torch.Tensor | None = None) -> None:
     host.wait_for_copy()
-
-
-def _fetch(host: torch.Tensor, *, out: torch.Tensor) -> None:
-    out.copy_(host, non_blocking=True)
-
-
-def _to_host(source: torch.Tensor) -> torch.Tensor:
-    return blocks.empty_like(source).copy_(source)
 
 
 def _ticket(weight: torch.Tensor, *, watched: bool) -> torch.Tensor:
@@ -88,29 +82,41 @@ def _changed() -> RuntimeError:
     )
 
 
-def _overlapping(form: Form, run: Any) -> OpKind:
-    return OpKind(form, run, recomputable=False, effect=True, link_bytes=lambda op: 0)
+def _waiting(form: Form, share: float) -> OpKind:
+    """For the search, which takes the card to wait for this share of the copy."""
+
+    def link_bytes(op: Op) -> int:
+        return int(share * on_card(op).nbytes)
+
+    return OpKind(form, recomputable=form is Form.FILLS, link_bytes=link_bytes)
 
 
-def exposed(nbytes: int) -> int:
-    """The part of a weight's fetch that is taken to hold the card up."""
-    return nbytes // 4
+def on_card(copy: Op) -> Storage:
+    """That end of a copy, or of its start."""
+    return copy.writes[0] if copy.form is Form.FILLS else copy.reads[0]
 
 
-def stalling(kind: OpKind) -> OpKind:
-    """The same, where no work is left to hide the copy behind."""
-    return dataclasses.replace(kind, link_bytes=lambda op: op.reads[0].nbytes)
+class Halves(NamedTuple):
+    start: OpKind
+    finish: OpKind
 
 
-START_OFFLOAD = _overlapping(Form.ALLOCATES, _start_offload)
-FINISH_OFFLOAD = _overlapping(Form.ALLOCATES, _finish)
-START_PREFETCH = _overlapping(Form.FILLS, _start_prefetch)
-FINISH_PREFETCH = _overlapping(Form.FILLS, _finish)
-FETCH = stalling(OpKind(Form.FILLS, _fetch))
+def _halves(form: Form, start: Any, finish: Any) -> Halves:
+    return Halves(*(OpKind(form, run, link_bytes=lambda op: 0) for run in (start, finish)))
 
-TO_HOST = stalling(OpKind(Form.ALLOCATES, _to_host, recomputable=False))
+
+SENDING = _halves(Form.ALLOCATES, _start_send, _finish)
+FETCHING = _halves(Form.FILLS, _start_fetch, _finish)
+STREAMING = _halves(Form.FILLS, _start_weight, _finish_weight)
+
 TICKET = OpKind(Form.ALLOCATES, _ticket)
-# The search sees one op, which it may repeat. The schedule splits that in two, and starts it early.
-FETCH_WEIGHT = OpKind(Form.FILLS, link_bytes=lambda op: exposed(op.writes[0].nbytes))
-START_WEIGHT = OpKind(Form.FILLS, _start_weight, recomputable=False, link_bytes=lambda op: 0)
-FINISH_WEIGHT = dataclasses.replace(START_WEIGHT, run=_finish_weight)
+FETCH_WEIGHT = _waiting(Form.FILLS, 1 / 4)
+SEND, FETCH = _waiting(Form.ALLOCATES, 3 / 4), _waiting(Form.FILLS, 3 / 4)
+# Where the link has time to spare. A copy still takes some of the card's bandwidth.
+HIDDEN_SEND, HIDDEN_FETCH = _waiting(Form.ALLOCATES, 1 / 25), _waiting(Form.FILLS, 1 / 25)
+
+HALVES = {
+    **dict.fromkeys([SEND, HIDDEN_SEND], SENDING),
+    **dict.fromkeys([FETCH, HIDDEN_FETCH], FETCHING),
+    FETCH_WEIGHT: STREAMING,
+}

@@ -43,11 +43,11 @@ class Candidates:
         self.cuda_graphs = any(each.problem.costs.cuda_graph_bytes for each in frontiers)
         self.fixed = baseline.cublas_bytes + _CUDA_GRAPH_CUBLAS_BYTES * self.cuda_graphs
         self.fixed += baseline.held_bytes
-        self.origins: dict[StepPlan, Candidate] = {}
+        self.copies = any(each.problem.lookahead or each.problem.parking.room for each in frontiers)
         problems = (each.problem for each in frontiers)
         gradients = np.array([0 if p.accumulated else gradient_bytes(p.program) for p in problems])
         self._later_gradients = gradients.sum() - gradients.cumsum()
-        self._plans: dict[tuple[tuple[int, ...], bool], StepPlan] = {}
+        self._plans: dict[tuple[tuple[int, ...], bool, bool], StepPlan] = {}
         self._joined: list[Candidate] = []
 
     def __iter__(self) -> Iterator[Candidate]:
@@ -89,24 +89,19 @@ class Candidates:
         """For each call, the most that the step can hold while it runs."""
         return saved.cumsum() - saved + peaks + self._later_gradients
 
-    def plan(self, candidate: Candidate, spill: bool) -> StepPlan:
-        if (key := (candidate.points, spill)) not in self._plans:
+    def plan(self, candidate: Candidate, spill: bool, tight: bool = False) -> StepPlan:
+        """If `tight`, the card waits for copies that would otherwise raise the peak."""
+        tight = tight and self.copies
+        if (key := (candidate.points, spill, tight)) not in self._plans:
             sites = zip(self.frontiers, candidate.points, self.baseline.eager_peaks)
-            plans = tuple(each.plan(at, spill, eager, self.fixed) for each, at, eager in sites)
+            plans = tuple(
+                each.plan(at, spill, tight, eager, self.fixed) for each, at, eager in sites
+            )
             held = {plan: (plan.peak_bytes, plan.saved_bytes()) for plan in set(plans)}
             eager_peak, _, cublas_bytes, between, _ = self.baseline
             peak = int(self._levels(*np.array([held[plan] for plan in plans]).T).max()) + between
             self._plans[key] = StepPlan(plans, peak, eager_peak, cublas_bytes)
-            self.origins[self._plans[key]] = candidate
         return self._plans[key]
-
-    def parking(self, start: Candidate, host_bytes: int, stall: bool) -> "Candidates | None":
-        """Those that park on the host some of what `start` saves. None if nothing can be."""
-        sites = list(zip(self.frontiers, start.points))
-        share = host_bytes // max(1, sum(bool(f.problem.program.tangents) for f in self.frontiers))
-        parked = {site: site[0].parking(site[1], share, stall) for site in dict.fromkeys(sites)}
-        frontiers = [parked[site] for site in sites]
-        return None if frontiers == list(self.frontiers) else Candidates(frontiers, self.baseline)
 
 
 def _trade(points: Sequence[Point], start: int, own_peak: bool) -> tuple[float, int]:

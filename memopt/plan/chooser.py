@@ -12,55 +12,46 @@ from .search import SLOWEST
 _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena for
 # Copies get in the computation's way, and others may share the link: a smaller gain is no gain.
 _OFFLOAD_GAIN = 0.97
-_BRISK = (1.15, 1.45)  # times the fastest plan's time
 _WASTE_COSTS = 1.06  # at most, in time
 _ROUNDED_UP = 96 << 20  # about what the allocator adds to weights, state and small tensors
+_STRIDE = 0.8  # of the bytes by which a packed plan missed the limit
 _SLOW_TO_PACK = 4000  # ops
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
 
 
-def choose(candidates: Candidates, budget: Budget, host_bytes: int = 0) -> StepPlan:
-    """The plan for this budget, or the smallest if none fits. Offload may use `host_bytes`."""
+def choose(candidates: Candidates, budget: Budget) -> StepPlan:
+    """The plan for this budget, or the smallest if none fits."""
     limit = 0 if budget.is_min else budget.limit(candidates.baseline.eager_peak)
-    if budget.frugal and (plan := _frugal(candidates, budget.slowdown, limit or 0, host_bytes)):
-        return plan
-    plan = _quick(candidates, budget.slowdown) if limit is None else nearest(candidates, limit)
-    if budget.nbytes and limit:
-        plan = _with_its_waste(candidates, plan, limit)
-    if not host_bytes:
-        return plan
-    goal = plan.peak_bytes if limit is None else limit  # by default, offload only buys time
-    best = plan
-    for stall, start in _starts_for_offload(candidates, plan):
-        if stall and best.peak_bytes <= goal:
-            break
-        if parking := candidates.parking(start, host_bytes, stall):
-            parked = nearest(parking, goal)
-            if _worth_offloading(parked, plan, goal):
-                best = min(
-                    best, parked, key=lambda each: (max(each.peak_bytes, goal), each.seconds)
-                )
-    return best
+    if limit is None:
+        return _quick(candidates, budget.slowdown)
+    plan = budget.frugal and _default_within(candidates, budget.slowdown, limit)
+    plan = plan or nearest(candidates, limit)
+    return _with_its_waste(candidates, plan, limit) if budget.nbytes else plan
+
+
+def with_offload(plain: StepPlan, parking: Candidates, budget: Budget) -> StepPlan:
+    """The plain plan, unless one that parks tensors is clearly better. By default, only in time."""
+    limit = 0 if budget.is_min else budget.limit(plain.eager_peak_bytes)
+    goal = plain.peak_bytes if limit is None else limit
+    parked = nearest(parking, goal)
+    if parked.peak_bytes <= max(goal, _OFFLOAD_GAIN * plain.peak_bytes) < plain.peak_bytes:
+        return parked if parked.seconds <= SLOWEST * plain.seconds else plain
+    fits = parked.peak_bytes <= max(goal, plain.peak_bytes)
+    return parked if fits and parked.seconds <= _OFFLOAD_GAIN * plain.seconds else plain
 
 
 def nearest(candidates: Candidates, limit: int) -> StepPlan:
     """The fastest plan within the limit, or else the one with the lowest peak."""
-    return _within(candidates, limit) or _smallest(candidates)
+    plan = _within(candidates, limit)
+    if plan is None and candidates.copies:
+        plan = _within(candidates, limit, tight=True)
+    return plan or _smallest(candidates)
 
 
-def _frugal(
-    candidates: Candidates, slowdown: float, limit: int, host_bytes: int
-) -> StepPlan | None:
-    """The default plan if it fits; else a brisk one, with saved tensors parked if they must be."""
+def _default_within(candidates: Candidates, slowdown: float, limit: int) -> StepPlan | None:
     *_, default = _up_to(candidates, slowdown)
-    if default.peak <= limit and (plan := _quick(candidates, slowdown)).peak_bytes <= limit:
-        return _with_its_waste(candidates, plan, limit)
-    layouts = (_layouts_within(candidates, each, limit) for each in _up_to(candidates, _BRISK[-1]))
-    if brisk := next(itertools.chain.from_iterable(layouts), None):
-        return _with_its_waste(candidates, brisk, limit)
-    starts = dict.fromkeys([*_up_to(candidates, each)][-1] for each in _BRISK if host_bytes)
-    parkings = filter(None, (candidates.parking(each, host_bytes, stall=False) for each in starts))
-    return next(filter(None, (_within(each, limit) for each in parkings)), None)
+    fits = default.peak <= limit and (plan := _quick(candidates, slowdown)).peak_bytes <= limit
+    return plan if fits else None
 
 
 def _up_to(candidates: Candidates, slowdown: float) -> Iterator[Candidate]:
@@ -73,7 +64,7 @@ def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepP
 
     def reserved(step: StepPlan) -> int:
         unseen = min(_ROUNDED_UP, limit // 32)
-        return step.peak_bytes + max(each.waste_bytes for each in step.plans) + unseen
+        return step.peak_bytes + _waste(step) + unseen
 
     if not plan.peak_bytes <= limit < reserved(plan):
         return plan
@@ -83,21 +74,33 @@ def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepP
     return min([plan, *itertools.islice(smaller, 2)], key=reserved)
 
 
-def _within(candidates: Candidates, limit: int) -> StepPlan | None:
+def _within(candidates: Candidates, limit: int, tight: bool = False) -> StepPlan | None:
     """Those that fragment the allocator's memory are passed over, if another fits."""
 
     def fitting() -> Iterator[StepPlan]:
         for candidate in _worth_packing(candidates):
-            yield from _layouts_within(candidates, candidate, limit)
+            yield from _layouts_within(candidates, candidate, limit, tight)
 
-    return next(itertools.chain(itertools.filterfalse(_fragments, fitting()), fitting()), None)
+    def in_strides() -> Iterator[StepPlan]:
+        """Copies take whatever room there is, so the next few would miss by nearly as much."""
+        most = math.inf
+        for candidate in candidates:
+            plans = _layouts(candidates, candidate, limit, tight) if candidate.peak <= most else ()
+            misses = []
+            for plan in plans:
+                misses.append(plan.peak_bytes + _waste(plan) * _fragments(plan) - limit)
+                yield from [plan] * (plan.peak_bytes <= limit)
+            most = candidate.peak - _STRIDE * min(misses) if misses else most
+
+    first = in_strides() if candidates.copies else fitting()
+    return next(itertools.chain(itertools.filterfalse(_fragments, first), fitting()), None)
 
 
 def _smallest(candidates: Candidates) -> StepPlan:
     *_, last = candidates
-    best = candidates.plan(last, spill=True)
+    best = candidates.plan(last, spill=True, tight=True)
     for candidate in reversed(list(_worth_packing(candidates))):  # so that few need packing
-        plans = _layouts_within(candidates, candidate, best.peak_bytes)
+        plans = _layouts_within(candidates, candidate, best.peak_bytes, tight=True)
         best = min(plans, key=lambda plan: plan.peak_bytes, default=best)
     return best
 
@@ -131,14 +134,24 @@ def _reserved(step: StepPlan) -> int:
     return max(beside) + max(plan.arena_bytes for plan in step.plans)
 
 
-def _layouts_within(candidates: Candidates, candidate: Candidate, limit: int) -> Iterator[StepPlan]:
-    ahead = (
-        max(each.problem.lookahead for each in candidates.frontiers) // 2
-    )  # the search ignores it
+def _layouts_within(
+    candidates: Candidates, candidate: Candidate, limit: int, tight: bool = False
+) -> Iterator[StepPlan]:
+    return (p for p in _layouts(candidates, candidate, limit, tight) if p.peak_bytes <= limit)
+
+
+def _layouts(
+    candidates: Candidates, candidate: Candidate, limit: int, tight: bool
+) -> Iterator[StepPlan]:
+    """None if the candidate is too large even before packing."""
+    ahead = 0 if tight else max(each.problem.lookahead for each in candidates.frontiers)
     if candidate.peak + candidates.fixed + ahead <= limit:
-        spills = (False,) if candidates.cuda_graphs else (False, True)
-        plans = (candidates.plan(candidate, spill) for spill in spills)
-        yield from (plan for plan in plans if plan.peak_bytes <= limit)
+        for spill in (False,) if candidates.cuda_graphs else (False, True):
+            yield candidates.plan(candidate, spill, tight)
+
+
+def _waste(step: StepPlan) -> int:
+    return max(each.waste_bytes for each in step.plans)
 
 
 def _worth_packing(candidates: Candidates) -> Iterator[Candidate]:
@@ -154,19 +167,3 @@ def _worth_packing(candidates: Candidates) -> Iterator[Candidate]:
 def _fragments(step: StepPlan) -> bool:
     tolerated = _TOLERATED_WASTE + step.peak_bytes // 12
     return any(min(plan.outside_bytes, plan.waste_bytes) > tolerated for plan in step.plans)
-
-
-def _starts_for_offload(candidates: Candidates, plan: StepPlan) -> list[tuple[bool, Candidate]]:
-    """Whether to stall for the copies, and the candidate whose saved tensors are parked."""
-    chosen, fastest = candidates.origins[plan], next(iter(candidates))
-    link = max(each.problem.costs.roofline.link_bytes_per_second for each in candidates.frontiers)
-    # The link can carry this much in forward, so a plan that saves so much more may fit.
-    looser = next(each for each in candidates if each.peak <= chosen.peak + link * plan.seconds / 5)
-    # Long chains of recomputation need all their inputs back at once; the fastest has none.
-    return list(dict.fromkeys([(False, looser), (False, chosen), (True, chosen), (True, fastest)]))
-
-
-def _worth_offloading(parked: StepPlan, plain: StepPlan, goal: int) -> bool:
-    if parked.peak_bytes <= max(goal, _OFFLOAD_GAIN * plain.peak_bytes) < plain.peak_bytes:
-        return parked.seconds <= SLOWEST * plain.seconds
-    return parked.seconds <= _OFFLOAD_GAIN * plain.seconds

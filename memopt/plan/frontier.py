@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..ir import Schedule
-from . import offload, search
+from . import search
 from .layout.arena import arrange
 from .layout.peak import with_peak
 from .plan import Plan
@@ -26,8 +26,9 @@ class Frontier:
         self.interrupted = False
         self._search = self._searching(itertools.chain([first], later))
         self._points: list[Point] = []
-        self._schedules: dict[int, tuple[frozenset[Drop], Schedule]] = {}
-        self._plans: dict[tuple[int, bool, int, int], Plan] = {}
+        self._drops: dict[int, frozenset[Drop]] = {}
+        self._schedules: dict[tuple[int, bool], Schedule] = {}
+        self._plans: dict[tuple[int, bool, bool, int, int], Plan] = {}
 
     def _searching(self, rounds: Iterator[Sequence[Problem]]) -> Iterator[Point]:
         """The forms of a round are searched side by side, and the fastest point comes first."""
@@ -56,25 +57,20 @@ class Frontier:
                 return
             yield self._points[index]
 
-    def _scheduled(self, index: int) -> tuple[frozenset[Drop], Schedule]:
-        if index not in self._schedules:
-            point = self._points[index]
-            drops = search.relax(point.problem, point.drops, not self.whole)
-            self._schedules[index] = drops, schedule(point.problem, drops)
-        return self._schedules[index]
+    def _scheduled(self, index: int, tight: bool) -> Schedule:
+        point = self._points[index]
+        if index not in self._drops:
+            self._drops[index] = search.relax(point.problem, point.drops, not self.whole)
+        if (index, tight) not in self._schedules:
+            self._schedules[index, tight] = schedule(point.problem, self._drops[index], tight)
+        return self._schedules[index, tight]
 
-    def plan(self, index: int, spill: bool, eager_peak: int, fixed: int) -> Plan:
+    def plan(self, index: int, spill: bool, tight: bool, eager_peak: int, fixed: int) -> Plan:
         """A point, packed. With `spill`, some tensors are left out of the arena to take turns."""
-        if (key := (index, spill, eager_peak, fixed)) not in self._plans:
-            problem, scheduled = self._points[index].problem, self._scheduled(index)[1]
+        if (key := (index, spill, tight, eager_peak, fixed)) not in self._plans:
+            problem, scheduled = self._points[index].problem, self._scheduled(index, tight)
             # CUDA graphs need what is saved at fixed addresses, so they keep their arena.
             saved_outside = not (self.whole or problem.costs.cuda_graph_bytes)
             layout = arrange(scheduled, self.policy, saved_outside, spill)
             self._plans[key] = with_peak(problem, scheduled, layout, eager_peak, fixed)
         return self._plans[key]
-
-    def parking(self, index: int, host_bytes: int, stall: bool) -> "Frontier":
-        """The frontier with some of what this point saves parked on the host, if any can be."""
-        timeline = search.simulate(self._points[index].problem, self._scheduled(index)[0])
-        problem = offload.park(timeline, host_bytes, stall)
-        return self if problem is None else Frontier([[problem]], self.policy, self.whole)

@@ -1,17 +1,19 @@
 """The planner's way in: from a step, a budget and a machine to plans."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Hashable
 
 from ..ir import Form, Op, Program, Storage
 from .budget import Budget
 from .candidates import Baseline, Candidates
-from .chooser import choose, nearest
+from .chooser import choose, nearest, with_offload
 from .cost import Costs, operand_bytes
 from .eager import eager_peak
 from .frontier import Frontier
 from .machine import Machine
+from .parking import Parking
 from .plan import Plan, StepPlan
 from .problem import Problem, backward_only, problems
 from .repeats import TiledCosts
@@ -30,11 +32,17 @@ def plan_step(
     """The plans that meet the budget, or the smallest if none do."""
     searches = {} if searches is None else searches
     limit = budget.limit(_baseline(step, machine).eager_peak)
-    host_bytes = step.policy.host_bytes if machine.card and _trains(step) else 0
+    host_bytes = step.policy.host_bytes * bool(
+        (machine.card or step.policy.lookahead) and _trains(step)
+    )
 
     def chosen(largest_trial: float, cuda_graph_bytes: int = 0) -> StepPlan:
-        found = candidates(step, machine, searches, largest_trial, cuda_graph_bytes)
-        return choose(found, budget, host_bytes)
+        found = functools.partial(
+            candidates, step, machine, searches, largest_trial, cuda_graph_bytes
+        )
+        if step.policy.lookahead or not host_bytes:  # where weights stream, so may anything
+            return choose(found(host_bytes), budget)
+        return with_offload(choose(found(), budget), found(host_bytes), budget)
 
     # Trying out a call that cannot be in the plan would itself break the budget.
     largest = max(map(operand_bytes, _worth_a_trial(step)), default=0) if limit else 0
@@ -56,16 +64,24 @@ def candidates(
     searches: Searches,
     largest_trial: float = math.inf,
     cuda_graph_bytes: int = 0,
+    host_bytes: int = 0,
 ) -> Candidates:
-    """All that any budget could choose from."""
+    """All that any budget could choose from. The calls that train share `host_bytes` equally."""
+    share = host_bytes // max(1, sum(bool(call.ours.full.tangents) for call in step.calls))
+
+    def room(call: GraphCall) -> int:
+        return share * bool(
+            call.ours.full.tangents and machine.pricing(call.ours.full.device) is machine
+        )
 
     def posed(problem: Problem, call: GraphCall) -> Problem:
-        problem = dataclasses.replace(problem, accumulated=call.accumulated)
+        parking = Parking(room(call))
+        problem = dataclasses.replace(problem, accumulated=call.accumulated, parking=parking)
         return with_fetches(problem, step.policy.lookahead)
 
     def frontier(call: GraphCall) -> Frontier:
         own = machine.pricing(call.ours.full.device)
-        key = call, own, largest_trial, cuda_graph_bytes * bool(own.card)
+        key = call, own, room(call), largest_trial, cuda_graph_bytes * bool(own.card)
         if key not in searches or searches[key].interrupted:
             costs = TiledCosts(own, key[-1], largest_trial)
             rounds = (

@@ -2,11 +2,12 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ..ir import RETURN, Form, Op, Origin, Program, Schedule, Storage
 from .cost import Costs
+from .parking import Parking
 from .staging import stage_gradients
 from .step import Pruned, TiledForms
 
@@ -50,14 +51,16 @@ class Problem:
     given: frozenset[Storage]  # held by someone else, and never overwritten
     kept: frozenset[Storage] = frozenset()  # saved in case other outputs get gradients
     inplace: bool = True
-    parked: Mapping[Storage, int] = field(default_factory=dict)  # on the host, after that op
+    parking: Parking = field(default_factory=Parking)
     accumulated: tuple[tuple[int, ...], ...] = ()  # as the graph call has it
     workspaces: dict[Op, int] = field(default_factory=dict)  # as far as they are known
-    lookahead: int = 0  # the bytes of weights that may be fetched ahead
+    lookahead: int = (
+        0  # where weights stream: the bytes by which copies under way may raise the peak
+    )
     _sizes: dict[Storage, int] = field(default_factory=dict)
 
     def droppable(self, storage: Storage) -> bool:
-        return storage not in self.parked and self.recipes[storage] is not None
+        return self.recipes[storage] is not None
 
     def size(self, storage: Storage) -> int:
         """Bytes that it takes on the device being planned."""
@@ -130,7 +133,7 @@ def backward_only(
     both = pruned.expected.without_unused()
     program = dataclasses.replace(both, ops=both.ops[both.boundary :], outputs=())
     given = frozenset([*(view.storage for view in program.inputs), *saved])
-    recipes = Recipes(pruned.full).written_by(forward.fetches)
+    recipes = Recipes(pruned.full).written_by(o for o in forward.fetches if o.reads[0] in given)
     return Problem(
         program, (_returns((), program), *program.ops), recipes, costs, given, inplace=inplace
     )

@@ -4,21 +4,29 @@ import dataclasses
 from collections.abc import Iterator
 
 from ..ir import Form, Instruction, Lifetime, Op, Schedule, Storage, needed_ops
+from ..ops import transfers
+from .link import overlapped, waiting_seconds
 from .problem import Problem
 from .repeats import trip_counts
-from .streaming import hoisted
 from .timeline import Drop, Life, Slot, Timeline, expand
 
 
-def schedule(problem: Problem, drops: frozenset[Drop]) -> Schedule:
+def schedule(problem: Problem, drops: frozenset[Drop], tight: bool = False) -> Schedule:
+    """If `tight`, the card waits for copies that would otherwise raise the peak."""
     backwards = expand(problem, drops)[::-1]
     # What is dropped before anyone reads it is not computed.
     ops = needed_ops((slot.op for slot in backwards), (), tidy=True)
     slots = [slot._replace(op=op) for slot, op in zip(backwards, ops) if op is not None]
     slots = _deliver_late(problem, slots[::-1])
-    seconds = problem.costs.total_seconds([slot.op for slot in slots])
-    slots = list(_opened(hoisted(problem, slots)))
-    return dataclasses.replace(freeze(Timeline(problem, slots)), seconds=seconds)
+    fetches = [op for op, _, _ in slots if transfers.HALVES.get(op.kind) is transfers.FETCHING]
+    slots = overlapped(problem, slots, tight)
+    waiting = waiting_seconds(problem, slots)
+    return dataclasses.replace(
+        freeze(Timeline(problem, list(_opened(slots)))),
+        seconds=problem.costs.total_seconds([slot.op for slot in slots]) + waiting,
+        waiting_seconds=waiting,
+        fetches=tuple(dict.fromkeys(fetches)),
+    )
 
 
 def _opened(slots: list[Slot]) -> Iterator[Slot]:
@@ -81,5 +89,4 @@ def freeze(timeline: Timeline) -> Schedule:
         timeline.seconds,
         problem.given,
         problem.kept,
-        tuple(problem.recipes.writers[storage] for storage in problem.parked),
     )

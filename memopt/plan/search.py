@@ -9,6 +9,7 @@ The frontier does not depend on the budget, so a tighter budget never gives a hi
 """
 
 import bisect
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -16,15 +17,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir import Form, Op, Storage
+from ..ir import Form, Op, Origin, Storage
+from .link import spare_bytes
+from .parking import Parking, Wait, hidden_among
 from .problem import Problem
 from .streaming import weight_drops
-from .timeline import Drop, Life, Timeline, expand
+from .timeline import PARKED, Drop, Life, Timeline, expand
 
 SLOWEST = 3.0  # times the fastest candidate's time
 _STRIDE = 0.02  # of the peak, aimed for in a round
 _PATIENCE = 10  # rounds without a new best before going back to the best
 _RETREATS = 12
+_SMALLEST_PARKED = 1 << 20
 _NEGLIGIBLE = 1 / 20000  # of the first peak: not worth dropping
 
 
@@ -59,12 +63,12 @@ def _run_on(op: Op, leaving: set[Storage], problem: Problem) -> Iterator[Storage
 
 
 def required_drops(problem: Problem) -> frozenset[Drop]:
-    """Those, outputs, which the caller may change, and what waits on the host."""
+    """Those, outputs, which the caller may change, and weights that stream."""
     program = problem.program
     outputs = {view.storage for view in program.outputs} - program.eager_saves
     drops = {(s, program.boundary) for s in outputs if problem.droppable(s)}
     drops |= checkpointed_drops(problem) | weight_drops(problem)
-    return frozenset([*drops, *problem.parked.items()])
+    return frozenset(drops)
 
 
 def simulate(problem: Problem, drops: frozenset[Drop]) -> Timeline:
@@ -77,6 +81,8 @@ def frontier(
     """With `save_least`, what forward leaves comes before the peak, as other graphs follow."""
     drops = required_drops(problem)
     timeline = simulate(problem, drops)
+    if problem.parking.room:
+        problem = dataclasses.replace(problem, parking=_with_hidden_copies(timeline, drops))
     surcharge = timeline.peak if save_least else 0  # on the return, to make it look like the peak
     smallest, slowest = timeline.peak * _NEGLIGIBLE, timeline.seconds * slowdown
     best, best_drops, best_timeline = math.inf, drops, timeline
@@ -112,12 +118,31 @@ def frontier(
             return
 
 
+def _with_hidden_copies(timeline: Timeline, drops: frozenset[Drop]) -> Parking:
+    """Half of the host's room goes to these. The rest is for what must be parked at any price."""
+    first, room = _Round(timeline, drops, set(), 0), timeline.problem.parking.room
+    gaps = [gap for gap in first.gaps if gap.before < timeline.boundary < gap.after]
+    gaps = [gap for gap in gaps if first.can_park(gap)]
+    # Equals are taken from all over the step, so that the link's load is even.
+    spread = [gaps[at] for at in sorted(range(len(gaps)), key=lambda at: at * 0.618034 % 1)]
+    spread.sort(key=lambda gap: round(math.log1p(first.way(gap, gap.life.size / 8).worth), 1))
+    waits = (Wait(gap.life.storage, gap.life.start, gap.after) for gap in spread)
+    down, up = spare_bytes(timeline.problem, timeline.slots)
+    return Parking(room, hidden_among(waits, down, up, room // 2))
+
+
 class _Move(NamedTuple):
     drops: tuple[Drop, ...]
     seconds: float
     freed: int
     relies_on: frozenset[Storage]
     recomputed_at: int
+    host_bytes: int = 0
+
+    @property
+    def worth(self) -> float:
+        """Bytes a second."""
+        return self.freed / self.seconds if self.freed > 0 else 0
 
 
 class _Gap(NamedTuple):
@@ -135,10 +160,13 @@ class _Round:
         self.dropped: dict[Storage, list[int]] = {}
         for storage, after in drops:
             self.dropped.setdefault(storage, []).append(after)
+        self.parked = {storage for storage, after in drops if after == PARKED}
+        self.host_room = self.problem.parking.room - sum(each.nbytes for each in self.parked)
         self.gaps = [
             _Gap(life, before, after)
             for life in timeline.lives
-            if life.size > smallest and len(life.uses) > 1 and self.problem.droppable(life.storage)
+            if life.size > smallest and len(life.uses) > 1
+            if self.problem.parking.room or self.problem.droppable(life.storage)
             for before, after in itertools.pairwise(life.uses)
             if after > before + 1
             and bases[before] < bases[after]
@@ -151,7 +179,7 @@ class _Round:
         """Drop tensors at the highest step, then the next highest, until all are a stride lower."""
         befores = np.array([gap.before for gap in self.gaps], dtype=np.int64)
         afters = np.array([gap.after for gap in self.gaps], dtype=np.int64)
-        worth = np.full(len(self.gaps), np.nan)  # bytes a second
+        worth = np.full(len(self.gaps), np.nan)
         priced: dict[int, _Move] = {}
         chosen: list[_Move] = []
         goal = memory.max() * (1 - stride) - 1
@@ -163,7 +191,7 @@ class _Round:
             idle = np.flatnonzero((befores < now) & (afters > now))
             for index in idle[np.isnan(worth[idle])]:
                 move = priced[index] = self.price(self.gaps[index])
-                worth[index] = move.freed / move.seconds
+                worth[index] = move.worth
             ranked = idle[np.argsort(-(worth[idle] * coverage[idle]), kind="stable")]
             progress, top = False, worth[ranked[0]] if len(ranked) else 0
             for index in ranked:
@@ -172,10 +200,10 @@ class _Round:
                     break
                 move, gap = priced[index], self.gaps[index]
                 storages = [storage for storage, _ in move.drops]
-                if staying.isdisjoint(storages) and leaving.isdisjoint(
-                    [*move.relies_on, *storages]
-                ):
+                apart = leaving.isdisjoint([*move.relies_on, *storages])
+                if apart and staying.isdisjoint(storages) and move.host_bytes <= self.host_room:
                     chosen.append(move)
+                    self.host_room -= move.host_bytes
                     leaving.update(storages)
                     staying.update(move.relies_on)
                     memory[gap.before + 1 : gap.after] -= move.freed
@@ -185,9 +213,33 @@ class _Round:
         return chosen
 
     def price(self, gap: _Gap) -> _Move:
-        """The better of two ways: keep the recipe's dead inputs alive, or recompute them too."""
+        """The best way: keep the recipe's dead inputs alive, recompute them too, or park it."""
         ways = [self.way(gap, keep_below) for keep_below in (gap.life.size / 8, math.inf)]
-        return max(ways, key=lambda move: move.freed / move.seconds)
+        if self.can_park(gap):
+            ways.append(self.parking(gap))
+        return max(ways, key=lambda move: move.worth)
+
+    def can_park(self, gap: _Gap) -> bool:
+        life, writer = gap.life, self.timeline.slots[gap.life.start].op
+        least = min(_SMALLEST_PARKED, self.problem.lookahead // 8 or _SMALLEST_PARKED)
+        if not max(least, self.ceiling // 4000) <= life.size <= self.host_room:
+            return False
+        # What a collective gives may not be there until it is first read.
+        made = gap.before > life.start or not writer.effect
+        ours = not (life.role or life.storage.replaces or life.storage in self.parked)
+        return made and ours and life.storage not in self.problem.program.streamed
+
+    def parking(self, gap: _Gap) -> _Move:
+        storage, problem = gap.life.storage, self.problem
+        trip = problem.parking.trip(storage, self.timeline.slots[gap.life.start].op.origin)
+        drops = (storage, self.bases[gap.before]), (storage, PARKED)
+        seconds, when = sum(map(problem.costs.seconds, trip)), self.bases[gap.after]
+        return _Move(drops, seconds, gap.life.size, frozenset(), when, storage.nbytes)
+
+    def recipe(self, storage: Storage) -> Op | None:
+        if storage in self.parked:
+            return self.problem.parking.trip(storage, Origin()).fetch
+        return self.problem.recipes[storage]
 
     def way(self, gap: _Gap, keep_below: float) -> _Move:
         problem, bases, when = self.problem, self.bases, gap.after
@@ -197,7 +249,7 @@ class _Round:
         pending = [(gap.life.storage, False)]
         while pending and freed > 0:
             made, early = pending.pop()
-            recipe = problem.recipes[made]
+            recipe = self.recipe(made)
             if recipe is None or len(seen) > 200:
                 freed = 0
                 break
@@ -206,7 +258,7 @@ class _Round:
                 early_bytes += problem.size(made)
             else:
                 seconds += problem.costs.seconds(recipe)
-            for storage in recipe.reads:
+            for storage in () if made in self.parked else recipe.reads:
                 if storage in problem.given or storage in seen:
                     continue
                 seen.add(storage)
@@ -220,7 +272,7 @@ class _Round:
                     pending.append((storage, position < len(lives)))
                 elif (
                     last.size <= keep_below
-                    or not problem.droppable(storage)
+                    or self.recipe(storage) is None
                     or bases[last.uses[-1]] == bases[when]
                 ):
                     relies_on.add(storage)

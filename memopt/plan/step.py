@@ -45,10 +45,8 @@ class Policy(NamedTuple):
     sharing: str = "packed"
     share_keys: Mapping[str, str] = {}  # by module path
     inplace: bool = True
-    host_bytes: int = 0  # that offload may use
-    lookahead: int = (
-        0  # where weights stream: the bytes of them that may be on their way to the card
-    )
+    host_bytes: int = 0  # for parked tensors
+    lookahead: int = 0  # where weights stream: the bytes by which copies may raise the peak
 
 
 @dataclass(frozen=True)

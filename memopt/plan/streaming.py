@@ -6,8 +6,7 @@ other tensor. The schedule then starts each fetch early, to hide it behind the w
 
 import dataclasses
 import weakref
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ import torch
 from ..ir import Form, Op, Origin, Program, Storage, View, is_symbolic
 from ..ops import transfers
 from .problem import Problem
-from .timeline import Drop, Slot
+from .timeline import Drop
 
-_HOST = torch.device("cpu", 0)  # with an index, so that it is never the device being planned
 _tickets = weakref.WeakKeyDictionary[Storage, Storage]()  # all plans of a call must agree on them
 
 
@@ -31,14 +29,14 @@ def streamed(program: Program, positions: Iterable[int], lookahead: int) -> Prog
     for deferral in program.deferred:
         for source, index in deferral.kept.items():
             copy = outputs[index]
-            if copy.storage is source or is_symbolic(source.size) or source.nbytes < lookahead:
+            if copy.storage is source or is_symbolic(source.size) or 4 * source.nbytes < lookahead:
                 continue
-            home = dataclasses.replace(copy.storage, device=_HOST)
+            home = dataclasses.replace(copy.storage, device=transfers.HOST)
             outputs[index] = dataclasses.replace(copy, storage=home)
             at = next(at for at, op in enumerate(ops) if copy.storage in op.writes)
             operands: Any = {"args": (source.flat(copy.dtype),), "results": (outputs[index],)}
             ops[at] = Op(
-                "kept", transfers.TO_HOST, (source,), (home,), ops[at].origin, False, **operands
+                "kept", transfers.SEND, (source,), (home,), ops[at].origin, False, **operands
             )
     marked = frozenset(storages - program.mutated)
     return dataclasses.replace(program, ops=tuple(ops), outputs=tuple(outputs), streamed=marked)
@@ -85,7 +83,9 @@ def _from_the_host(op: Op, program: Program) -> Op:
 
 def _fetch(weight: View, origin: Origin, watched: bool) -> tuple[Op, Op]:
     storage = weight.storage
-    ticket = _tickets.setdefault(storage, Storage(f"{storage}@host", 0, _HOST)).flat(torch.uint8)
+    ticket = _tickets.setdefault(storage, Storage(f"{storage}@host", 0, transfers.HOST)).flat(
+        torch.uint8
+    )
     on_card, tickets = storage.flat(torch.uint8), (ticket.storage,)
     return (
         Op(
@@ -118,53 +118,3 @@ def weight_drops(problem: Problem) -> set[Drop]:
     streamed, forward = problem.program.streamed, problem.ops[: problem.program.boundary]
     last = {s: at for at, op in enumerate(forward if streamed else ()) for s in op.reads}
     return {(storage, at) for storage, at in last.items() if storage in streamed}
-
-
-def hoisted(problem: Problem, slots: Sequence[Slot]) -> list[Slot]:
-    """Start each fetch, in turn, as soon as those before it leave room in the lookahead."""
-    if not problem.program.streamed:
-        return list(slots)
-    result: list[list[Slot]] = [[] for _ in slots]  # what runs at each place
-    under_way, earliest = deque[tuple[int, int]](), 0  # where each ends, and its bytes
-    fetched: dict[Storage, int] = {}
-    tickets = [
-        slot._replace(recomputed=False) for slot in slots if slot.op.kind is transfers.TICKET
-    ]
-    for now, slot in enumerate(slots):
-        op = slot.op
-        if op.form is Form.RETURNS or (op.form is Form.DELIVERS and op.writes):
-            earliest = now + 1  # the caller has control there, and may move weights
-        if op.kind is transfers.FETCH_WEIGHT:
-            (weight,) = op.writes
-            while under_way and sum(n for _, n in under_way) + weight.nbytes > problem.lookahead:
-                earliest = max(earliest, under_way.popleft()[0] + 1)
-            earliest = max(earliest, fetched.get(weight, -1) + 1)  # a ticket awaits one copy
-            under_way.append((now, weight.nbytes))
-            fetched[weight] = now
-            start, finish = _in_two(op)
-            result[earliest].append(Slot(start, slots[earliest].base))
-            result[now].append(Slot(finish, slot.base))
-    for place, slot in zip(result, slots):
-        if slot.op.kind not in (transfers.FETCH_WEIGHT, transfers.TICKET):
-            place.append(slot)
-    first = int(slots[0].op.form is Form.RETURNS)  # a backward by itself starts with that
-    flat = [slot for place in result for slot in place]
-    return flat[:first] + tickets + flat[first:]
-
-
-def _in_two(fetch: Op) -> tuple[Op, Op]:
-    arriving = dataclasses.replace(fetch.writes[0])
-    view = arriving.flat(torch.uint8)
-    return (
-        dataclasses.replace(
-            fetch, kind=transfers.START_WEIGHT, writes=(arriving,), results=(view,)
-        ),
-        dataclasses.replace(
-            fetch,
-            name="arrive",
-            kind=transfers.FINISH_WEIGHT,
-            reads=(*fetch.reads, arriving),
-            args=(*fetch.args, view),
-            continues=arriving,
-        ),
-    )

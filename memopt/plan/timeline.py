@@ -2,6 +2,7 @@
 
 A candidate is a set of drops. `(storage, n)` says that the storage is forgotten after the n-th op;
 whoever needs it later recomputes it just before, recursively. Everything is freed at its last use.
+With `(storage, PARKED)` it is sent to the host when it is first forgotten, and fetched from there.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from ..ir import Form, Op, Storage, live_bytes
 from .problem import Problem
 
 Drop = tuple[Storage, int]
+PARKED = -1
 
 
 class Slot(NamedTuple):
@@ -38,13 +40,14 @@ def expand(problem: Problem, drops: Iterable[Drop]) -> list[Slot]:
     for storage, after in drops:
         forget.setdefault(after, []).append(storage)
     resident, slots = set(problem.given), []
+    parked, fetches = set(forget.get(PARKED, ())), dict[Storage, Op]()
     for base, op in enumerate(problem.ops):
         missing = [s for s in reversed(op.reads) if s not in resident]
         while missing:
             if missing[-1] in resident:
                 missing.pop()
                 continue
-            recipe = problem.recipes[missing[-1]]
+            recipe = fetches.get(missing[-1]) or problem.recipes[missing[-1]]
             assert recipe is not None, f"{missing[-1]} is needed, but cannot be recomputed"
             deeper = [s for s in reversed(recipe.reads) if s not in resident]
             missing += deeper
@@ -53,7 +56,14 @@ def expand(problem: Problem, drops: Iterable[Drop]) -> list[Slot]:
                 resident.update(recipe.writes)
         slots.append(Slot(op, base))
         resident.update(op.writes)
-        resident.difference_update(forget.get(base, ()))
+        if forgotten := forget.get(base):
+            leaving = parked.intersection(forgotten) & resident
+            for storage in sorted(leaving, key=lambda each: each.name):
+                send, fetches[storage] = problem.parking.trip(storage, op.origin)
+                slots.append(Slot(send, base))
+                resident.update(send.writes)
+            parked -= leaving
+            resident.difference_update(forgotten)
     return slots
 
 

@@ -3,6 +3,7 @@
 import bisect
 
 from ..ir import Form, Instruction, Lifetime, Op, Storage, hint
+from ..ops.transfers import HALVES
 from .plan import Plan
 
 
@@ -78,8 +79,33 @@ def verify(plan: Plan) -> None:
                 handed_over.add(life)
     _check_effects(plan)
     _check_loops(plan)
+    _check_copies(plan)
     if schedule.program.symbolic:
         _check_order(plan)
+
+
+def _check_copies(plan: Plan) -> None:
+    """Each is awaited by an op that reads both its ends, which have therefore lasted until then.
+
+    Nothing else uses its target meanwhile, and none is under way when the caller has control.
+    """
+    starts, finishes = map(set, zip(*HALVES.values()))
+    under_way: dict[Storage, Op] = {}  # by target
+    for now, instruction in enumerate(plan.schedule.instructions):
+        op = instruction.op
+        arrived = [under_way[each] for each in op.reads if each in under_way]
+        if op.kind in finishes:
+            if len(arrived) != 1 or set(op.reads) != {*arrived[0].reads, *arrived[0].writes}:
+                raise InvalidPlan(f"instruction {now} awaits a copy that is not under way")
+            del under_way[arrived[0].writes[0]]
+        elif arrived:
+            raise InvalidPlan(f"instruction {now} reads {arrived[0].writes[0]} before it arrives")
+        elif op.kind in starts:
+            under_way[op.writes[0]] = op
+        elif op.form is Form.RETURNS and under_way:
+            break
+    if under_way:
+        raise InvalidPlan(f"the copies to {list(under_way)} are not awaited in time")
 
 
 def _check_loops(plan: Plan) -> None:

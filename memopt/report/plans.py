@@ -9,7 +9,7 @@ import torch
 from .. import api, ir
 from ..driver.examples import Example
 from ..driver.forecast import Forecast
-from ..ops.transfers import START_OFFLOAD
+from ..ops.transfers import SENDING
 from .records import Decision, Tradeoff
 from .subject import Subject
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Lifetime, Step, Trace, short_name
@@ -140,7 +140,7 @@ def _verdict(step: ir.Instruction) -> tuple[str, str] | None:
         return "recomputed", "it is inside the model's own checkpoint"
     if step.recomputed:
         return "recomputed", "keeping it would raise the peak"
-    if op.kind is START_OFFLOAD:
+    if op.kind is SENDING.start:
         return "offloaded", "it waits in host memory until backward needs it"
     if op.form is ir.Form.KERNEL or op.fused:
         if any(life.overwrites for life in step.writes.values()):

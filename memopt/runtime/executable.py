@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..host import blocks
 from ..ir import Pattern, Values
 from ..ir.formulas import formula
 from ..plan.plan import Plan
@@ -28,6 +29,8 @@ class Executable:
         verify(plan)
         program = plan.schedule.program
         program.symbols.guards.update(dict.fromkeys(program.guards))
+        if plan.schedule.fetches:
+            blocks.keep_idle_for(self)
         self.plan, self.pattern, self.device = plan, pattern, program.device
         saved = [each.holds for each in forward.code.saved.values()] if forward else []
         outputs = (forward.plan if forward else plan).schedule.program.outputs

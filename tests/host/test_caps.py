@@ -49,7 +49,7 @@ def test_more_room_keeps_more_on_the_card_and_status_says_what():
         placements.append(found := memopt.status(model).placement)
         away = sum(each.nbytes for each in model.parameters() if blocks.on_host(each))
         assert found.host[:3] == (away, away, 2 * away) and sum(found.card) <= memory
-        assert found.downloaded_bytes == 4 * away < found.uploaded_bytes
+        assert found.downloaded_bytes == 4 * away + found.host.activations < found.uploaded_bytes
     assert 0 < placements[1].host.weights < 0.8 * placements[0].host.weights
     assert "bound by" in str(found)
 

@@ -23,7 +23,7 @@ def noisy(depth=12):
 
 
 def parked_bytes(plan):
-    return sum(op.writes[0].nbytes for op in plan.schedule.fetches)
+    return plan.schedule.parked_bytes
 
 
 @pytest.mark.parametrize("value", ["lots", 0, 1.5, None])
