@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 from torch.utils._foreach_utils import _foreach_supported_types
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
+
+from .dynamo import disable
 
 multiply_all, norm_of_each = torch._foreach_mul_, torch._foreach_norm
 
@@ -42,6 +45,7 @@ class Proxy(torch.Tensor):
         return NotImplemented
 
     @classmethod
+    @disable
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _READ_NO_VALUES:
             return function(args[0].target, *args[1:], **(kwargs or {}))
@@ -54,5 +58,6 @@ class Proxy(torch.Tensor):
 
 
 def _forwarded(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(Proxy, lambda each: each.used(), (args, kwargs or {}))
+    with _disable_current_modes():  # it may be a tracer that asks
+        args, kwargs = tree_map_only(Proxy, lambda each: each.used(), (args, kwargs or {}))
     return function(*args, **kwargs)

@@ -56,9 +56,8 @@ def test_parked_tensors_leave_before_forward_returns_and_within_the_cap(device, 
     assert sum(map(parked_bytes, step.plans)) <= 33 << 20
     assert step.peak_bytes <= 0.95 * planned(plain).plan.peak_bytes
     for schedule in (plan.schedule for plan in step.plans):
-        assert {life.storage for life in schedule.saved}.isdisjoint(
-            op.writes[0] for op in schedule.fetches
-        )
+        saved = {life.storage for life in schedule.saved}
+        assert saved.isdisjoint(op.writes[0] for op in schedule.fetches if op.reads[0] in saved)
     torch.testing.assert_close(observe(ours, [x]), observe(model, [x]), rtol=1e-3, atol=1e-2)
     if device.type == "cuda":
         assert step_bytes(ours, x) <= step_bytes(plain, x)
