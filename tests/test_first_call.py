@@ -73,8 +73,9 @@ def test_a_function_takes_a_batch_too():
 
 def test_a_language_model_takes_a_tokenizers_batch_or_a_shape(device):
     transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1, use_cache=False)
-    model, ids = transformers.GPT2LMHeadModel(config).to(device), torch.randint(32, (2, 8))
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(**sizes, vocab_size=32, num_hidden_layers=1, use_cache=False)
+    model, ids = transformers.LlamaForCausalLM(config).to(device), torch.randint(32, (2, 8))
     batch = transformers.BatchEncoding({"input_ids": ids, "labels": ids})
     memopt.optimize(model, batch)(**batch.to(device)).loss.backward()
     assert len(memopt.status(model).plans) == 1

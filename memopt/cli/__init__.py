@@ -24,7 +24,7 @@ from ..terminal import notice, printable
 COMMANDS = {
     "profile": "report a model's memory, with and without memopt",
     "train": "train, fine-tune or test a ResNet",
-    "classify": "print the five likeliest classes of images",
+    "classify": "print the likeliest classes of images",
     "extract": "write the features of images to a file",
 }
 _SIZE_SO_FAR = re.compile(r"--(budget|memory|offload)[=\0][\d.]+$")

@@ -1,6 +1,8 @@
 """Running a saved classifier over image files. Needs the `train` extra."""
 
+import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from ..errors import BadInput, MissingFile
 from ..resnet.checkpoint import read_weights
 from ..resnet.data.decoding import UnreadableImage
 from ..resnet.data.feed import default_workers, prefetch
+from ..resnet.data.folders import normal_name
 from ..resnet.data.images import read_image
 from ..resnet.data.listing import Listing, describe_skipped, list_images
 from ..resnet.data.transforms import centre_crop
@@ -22,10 +25,17 @@ from ..resnet.placement import place
 from ..resnet.recipes import RECIPES, Preprocess
 from ..terminal import notice, tracked
 
+_SPLITS = ("train", "val", "test")
 
-def find_images(locations: Sequence[str]) -> Listing:
+
+@dataclass(frozen=True)
+class Found(Listing):
+    class_of: dict[Path, str] = field(default_factory=dict)  # by the folder that an image is in
+
+
+def find_images(locations: Sequence[str]) -> Found:
     """The files that are named, whatever their extensions, and the images in the folders."""
-    found = Listing()
+    found = Found()
     for path in map(Path, locations):
         if not path.exists():
             raise MissingFile(f"{path} does not exist.")
@@ -34,7 +44,18 @@ def find_images(locations: Sequence[str]) -> Listing:
             raise BadInput(listing.explain(f"{path} holds no images"))
         found.images.extend(listing.images)
         found.notices.extend(listing.notices)
+        found.class_of.update(_classes(path if path.is_dir() else path.parent, listing.images))
     return found
+
+
+def _classes(root: Path, images: list[Path]) -> dict[Path, str]:
+    """The class folder of each image below `root`, as in training. `root` may be one itself."""
+    folders = {image: image.relative_to(root).parts[:-1] for image in images}
+    if not any(folders.values()):
+        return dict.fromkeys(images, normal_name(os.path.basename(os.path.abspath(root))))
+    if all(parts[0] in _SPLITS for parts in folders.values() if parts):
+        folders = {image: parts[1:] for image, parts in folders.items()}
+    return {image: normal_name(parts[0]) for image, parts in folders.items() if parts}
 
 
 def _crop(preprocess: Preprocess, path: Path) -> Tensor | str:

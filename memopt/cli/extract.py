@@ -14,6 +14,7 @@ from ..terminal import printable
 from .flags import add_model_and_images, check_output
 
 FORMAT_VERSION = 1
+NO_LABEL = -1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +37,18 @@ def run(args: argparse.Namespace) -> None:
     classifier.network.set_submodule(last_linear(classifier.network)[0], nn.Identity())
     with atomic_write(args.output) as file:  # opened first, so that no work is lost to a refusal
         paths, features = classifier.apply(listing, args.batch_size)
-        names = np.array([str(path) for path in paths])
-        np.savez(file, format_version=FORMAT_VERSION, paths=names, features=features)
+        folders = set(listing.class_of.values())
+        classes = classifier.classes if folders <= set(classifier.classes) else sorted(folders)
+        numbers: dict[str | None, int] = {name: label for label, name in enumerate(classes)}
+        labels = [numbers.get(listing.class_of.get(path), NO_LABEL) for path in paths]
+        np.savez(
+            file,
+            format_version=FORMAT_VERSION,
+            paths=np.array([str(path) for path in paths]),
+            features=features,
+            labels=np.array(labels, np.int64),
+            classes=np.array(classes, str),
+        )
         _check_absent(args.output)  # another command may have finished meanwhile
     print(f"Wrote features of shape {features.shape} to {printable(args.output)}")
 

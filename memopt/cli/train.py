@@ -6,15 +6,16 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 
 from ..errors import BadInput
+from ..resnet.api import saves_memory
 from ..resnet.checkpoint import Weights, read_start
 from ..resnet.extras import require
-from ..resnet.options import Options, PathLike, from_record, inherit_memory
+from ..resnet.options import OLD_FLAGS, Options, PathLike, from_record, inherit_memory
 from ..resnet.training.world import under_torchrun
 from ..terminal import notice
 from .flags import budget
@@ -49,21 +50,28 @@ _PARSERS: dict[object, Callable[[str], Any]] = {
     float: float,
     PathLike | None: path,
 }
+_METAVARS: dict[object, str] = {int: "N", count: "N", float: "X", path: "PATH"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--data FOLDER] [--save FOLDER | --resume FOLDER] [flags]"
     parser.epilog = "fb.resnet.torch's spellings work too: -batchSize 256 -shareGradInput true."
     group = functools.cache(parser.add_argument_group)
-    for field in fields(Options):
+    for field in sorted(fields(Options), key=lambda field: field.metadata["group"] == OLD_FLAGS):
         parse = _PARSERS.get(field.name) or _PARSERS.get(field.type, str)
         text = field.metadata["help"].format(default=field.default)
         _add_flag(group(field.metadata["group"]), field.name, parse, text)
+    group("memory").add_argument(
+        "--plan",
+        action=argparse.BooleanOptionalAction,
+        help="whether to train under memopt's default plan (default: only on a GPU)",
+    )
     for name, reason in _NO_EFFECT.items():
-        _add_flag(group("accepted, with no effect"), name, str, reason)
+        _add_flag(group(OLD_FLAGS), name, str, f"no effect: {reason}")
 
 
 def _add_flag(group: Any, name: str, parse: Callable[[str], Any], text: str) -> None:
-    how: dict[str, Any] = {"dest": name, "type": parse}
+    how: dict[str, Any] = {"dest": name, "type": parse, "metavar": _METAVARS.get(parse)}
     if parse is boolean:
         how |= {"nargs": "?", "const": True, "metavar": "BOOL"}
     old = _ODD_OLD_NAMES.get(name) or re.sub(r"_(.)", lambda match: match[1].upper(), name)
@@ -80,11 +88,15 @@ def resolve(args: argparse.Namespace) -> tuple[Options, Weights | None]:
     """The run's options and starting file. A resumed run keeps every setting not given again."""
     values = {field.name: getattr(args, field.name) for field in fields(Options)}
     given = {name: value for name, value in values.items() if value is not None}
+    if args.plan is not None:
+        given["optnet"] = args.plan
     implied: dict[str, Any] = {"dataset": "imagenet" if args.data else "digits"}
     options = Options(**implied | given)
+    if args.plan is False and saves_memory(options):
+        raise BadInput("--budget and --share-grad-input need a plan: leave --no-plan out.")
     start = read_start(options)
     if options.resume is None or start is None or start.checkpoint is None:
-        return options, start
+        return _planning_by_default(options), start
     record = start.checkpoint.options
     options = inherit_memory(from_record(record, given), record)
     if options.dataset != record["dataset"]:
@@ -93,6 +105,12 @@ def resolve(args: argparse.Namespace) -> tuple[Options, Weights | None]:
             "use --retrain to move it to another."
         )
     return options, start
+
+
+def _planning_by_default(options: Options) -> Options:
+    undecided = options.optnet is None and not saves_memory(options)
+    on_gpu = options.n_gpu != 0 and torch.cuda.is_available()
+    return replace(options, optnet=True) if undecided and on_gpu else options
 
 
 def run(args: argparse.Namespace) -> None:

@@ -23,6 +23,7 @@ from ..errors import BadInput
 from .affine import Coefficients
 from .gpu import GPU
 from .readers import Reader, open_reader
+from .records import Inputs, Output, check_output, kept
 from .results import ResultRows
 from .transfer import copy_
 
@@ -42,6 +43,7 @@ def extract(
     batch_size: int = 128,
     *,
     out: Any = None,
+    output: Output = None,
     progress: bool | Progress | None = False,
     scale: Coefficients = None,
     shift: Coefficients = None,
@@ -49,6 +51,8 @@ def extract(
     """Run `model` in eval mode over every sample of `data`, into one host array.
 
     `data` is an array, a memory map, a list or iterable of single samples, or a `DataLoader`.
+    Labels in pairs and dicts are left out. Where the model returns several things, `output` is
+    the name or index of the one to keep, or a function that makes it from them.
     Floats are cast to the model's dtype; so are integers if `scale` or `shift` is given (see
     `copy_`). Returns `out` if given, else a tensor for a tensor and a NumPy array for the rest.
     `progress` is True for a line on stderr, or is called with the samples done and their total.
@@ -63,13 +67,15 @@ def extract(
         raise TypeError(
             f"progress must be a bool or a function of (done, total), not {reprlib.repr(progress)}."
         )
-    reader = open_reader(data)
+    check_output(output)
+    inputs = Inputs(model)
+    reader = open_reader(data, inputs.pick)
     results = ResultRows(out, data, 0 if reader is None else reader.total)
     if reader is None:
         return results.result()
     report = _print_count if progress is True else progress
     with _evaluating(model), torch.no_grad():
-        pipeline = _Pipeline(model, reader, results, int(batch_size), scale, shift)
+        pipeline = _Pipeline(inputs, output, reader, results, int(batch_size), scale, shift)
         try:
             for _ in pipeline.run():
                 if report:
@@ -141,17 +147,18 @@ def _host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
 class _Pipeline:
     def __init__(
         self,
-        model: nn.Module,
+        inputs: Inputs,
+        output: Output,
         reader: Reader,
         results: ResultRows,
         batch_size: int,
         scale: Coefficients,
         shift: Coefficients,
     ) -> None:
-        self.model, self.reader, self.results = model, reader, results
+        self.inputs, self.output, self.reader, self.results = inputs, output, reader, results
         self.scale, self.shift = scale, shift
         self.batch_size = min(batch_size, reader.total or batch_size)
-        self.device = _home(model)
+        self.device = _home(model := inputs.model)
         self.row_form: tuple[torch.Size, torch.dtype] | None = None  # of one sample's result
         self.claimed = 0  # samples that the reader was asked for
 
@@ -245,12 +252,7 @@ class _Pipeline:
         slot.downloaded.set(self.download)
 
     def _apply(self, batch: torch.Tensor) -> torch.Tensor:
-        result = self.model(batch)
-        if not isinstance(result, torch.Tensor):
-            raise TypeError(
-                f"The model must return one tensor, not a {type(result).__name__}. "
-                "Wrap it in a module that picks the output to keep."
-            )
+        result = kept(self.inputs.call(batch), self.output)
         if result.shape[:1] != batch.shape[:1]:
             raise BadInput(
                 f"The model gave shape {tuple(result.shape)} for a batch of {len(batch)}, "

@@ -20,6 +20,8 @@ from .host_copy import numpy_has, single_call_copy
 _HELPERS = 2
 
 Fill = Callable[[], int]  # fills the front of a buffer with samples, and counts them
+# Finds the input in an item. It is told whether that is a batch, and whether this is certain.
+Pick = Callable[[Any, bool, bool], Any]
 
 
 class Reader(NamedTuple):
@@ -30,12 +32,14 @@ class Reader(NamedTuple):
     claim: Callable[[int, torch.Tensor], Fill]  # takes the first sample's index, and the buffer
 
 
-def open_reader(data: Any) -> Reader | None:
+def open_reader(data: Any, pick: Pick) -> Reader | None:
     """The reader that suits `data`, or None if there is no sample to learn the shape from."""
-    if isinstance(data, (str, bytes, Mapping)):
+    if isinstance(data, (str, bytes)) or (isinstance(data, Mapping) and not _is_batch(data)):
         raise TypeError(
             f"data must be an array or an iterable of samples, not {type(data).__name__}."
         )
+    if isinstance(data, Mapping):
+        return _array_reader(as_tensor(pick(data, True, True), batch=True))
     if _slices(data):
         return _array_reader(data)
     if isinstance(data, (list, tuple)) and _stackable(data):
@@ -43,12 +47,14 @@ def open_reader(data: Any) -> Reader | None:
         return Reader(len(data), like.shape, like.dtype, _HELPERS, partial(_claim_list, data))
     samples: Iterator[Any]
     total = len(data) if isinstance(data, Sized) and not _gives_batches(data) else None
+    single = isinstance(data, Dataset) or _is_table(data)
     if _gives_batches(data):
-        samples = (sample for batch in data for sample in as_tensor(batch, batch=True))
+        batches = (as_tensor(pick(batch, True, True), batch=True) for batch in data)
+        samples = itertools.chain.from_iterable(batches)
     elif total is not None and _goes_by_index(data):
-        samples = (data[index] for index in range(total))
+        samples = (pick(data[index], False, single) for index in range(total))
     else:
-        samples = itertools.chain(data)
+        samples = (pick(sample, False, single) for sample in data)
     try:
         first = as_tensor(next(samples))
     except StopIteration:
@@ -56,14 +62,26 @@ def open_reader(data: Any) -> Reader | None:
     copier = _SampleCopier(first, samples)
     if isinstance(data, (list, tuple)):  # these can be checked before anything is written
         for index, sample in enumerate(data):
-            copier.checked(index, sample)
+            copier.checked(index, pick(sample, False, single))
     return Reader(total, first.shape, first.dtype, 0, lambda _, rows: partial(copier.fill, rows))
+
+
+def _is_batch(data: Mapping[str, Any]) -> bool:
+    """Whether it is a dict of arrays, as a tokenizer returns."""
+    return any(isinstance(value, torch.Tensor | np.ndarray) for value in data.values())
+
+
+def _is_table(data: Any) -> bool:
+    """Whether it is a Hugging Face dataset, whose rows are dicts."""
+    return hasattr(data, "column_names")
 
 
 def _slices(data: Any) -> bool:
     """Whether it is an array. A dataset may have a `shape` too, which is one sample's."""
     shape = getattr(data, "shape", None)
     if shape is None or isinstance(data, Dataset) or not hasattr(data, "__getitem__"):
+        return False
+    if _is_table(data):
         return False
     return not (shape and isinstance(data, Sized)) or len(data) == shape[0]
 
@@ -85,7 +103,7 @@ def _goes_by_index(data: Any) -> bool:
     return hasattr(data, "__getitem__") and not isinstance(data, Iterable)
 
 
-def _is_record(item: Any) -> bool:
+def is_record(item: Any) -> bool:
     """Whether it holds several things, such as an input and its label, and not just numbers."""
     if not isinstance(item, (tuple, list)):
         return isinstance(item, Mapping)
@@ -99,15 +117,16 @@ def _is_record(item: Any) -> bool:
 
 def as_tensor(array: Any, *, batch: bool = False) -> torch.Tensor:
     """A sample, or a `batch` of them, borrowed if it can be and else copied."""
-    if _is_record(array):
+    if is_record(array):
         key = "input_key" if isinstance(array, Mapping) else "0"
         advice = f"(x for batch in data for x in batch[{key}])"
         if not batch:
             singly = f"(sample[{key}] for sample in data) if data yields single samples"
             advice = f"{singly}, or {advice} if it yields batches"
         raise TypeError(
-            f"Each {'batch' if batch else 'sample'} must be one array, not a "
-            f"{type(array).__name__} of them. To leave out the labels of pairs, pass {advice}."
+            f"Each {'batch' if batch else 'sample'} must be one array, or clearly an input and its "
+            f"label, but is a {type(array).__name__} of {len(array)}. To name the input, "
+            f"pass {advice}."
         )
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("The model would not see a masked array's mask. Pass its .filled().")

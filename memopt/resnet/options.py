@@ -17,6 +17,7 @@ from .recipes import RECIPES
 PathLike = str | os.PathLike[str]
 NET_TYPES = ("resnet", "preresnet")
 MAX_IMAGE_SIZE = 8192
+OLD_FLAGS = "kept from fb.resnet.torch"
 
 _CHOICES = {
     "dataset": tuple(RECIPES),
@@ -42,6 +43,7 @@ def _group(title: str) -> Callable[..., Any]:
 
 _data, _model, _memory = _group("data"), _group("model"), _group("memory")
 _training, _machine = _group("training"), _group("machine")
+_torch7 = _group(OLD_FLAGS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +64,9 @@ class Options:
     n_classes: int | None = _model(None, "number of outputs (default: the data's)", least=1)
 
     # With all three None, a resumed run keeps the checkpoint's.
-    optnet: bool | None = _memory(None, "run under memopt's default plan")
-    share_grad_input: bool | None = _memory(None, "share buffers by module type instead")
     budget: float | int | str | None = _memory(None, "a fraction (0.25), a size (6GiB) or min")
+    optnet: bool | None = _torch7(None, "the same as --plan")
+    share_grad_input: bool | None = _torch7(None, "plan with buffers shared by module type")
 
     n_epochs: int | None = _training(None, "the last epoch (default: by dataset)", least=1)
     epoch_number: int = _training(1, "the first epoch (default: {default})", least=1)
@@ -75,6 +77,7 @@ class Options:
     optim_state: PathLike | None = _training(None, "take the optimizer's momentum from this file")
     manual_seed: int = _training(0, "(default: {default})", least=0)
     save: PathLike | None = _training(None, "the run's folder (default: checkpoints)")
+    keep: int | None = _training(None, "keep only the last N epochs' files (default: all)", least=0)
     resume: PathLike | None = _training(None, "continue the run in this folder or checkpoint")
     test_only: bool = _training(False, "only score the validation set")
     ten_crop: bool = _training(False, "average ten crops of each validation image")

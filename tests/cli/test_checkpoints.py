@@ -11,6 +11,7 @@ import pytest
 import torch
 import torchvision
 
+from memopt.resnet.training.run import Training
 from memopt.resnet.training.trainer import Trainer
 
 TIMINGS = ("images_per_second", "peak_memory_bytes", "seconds")
@@ -224,3 +225,45 @@ def test_two_processes_train_test_and_resume(cli, python, quick, photos):
     # Nine images do not divide between two processes, yet each counts once.
     alone = cli.ok("train", "--resume", "whole", *NOISY, "--test-only", "--n-threads", 0).out
     assert f"loss {last['val_loss']:.3f}  top-1 {last['val_top1']:.2f}%" in alone
+
+
+def epochs_kept():
+    return sorted(int(path.stem[6:]) for path in Path("checkpoints").glob("model_[0-9].pt"))
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(0, []), (2, [3, 4]), (9, [1, 2, 3, 4])])
+def test_keep_leaves_what_resuming_and_the_best_model_need(cli, quick, keep, kept):
+    cli.ok("train", *quick, "--n-epochs", 3, "--keep", keep)
+    cli.ok("train", *quick, "--n-epochs", 4, "--resume", "checkpoints")
+    assert epochs_kept() == kept
+    cli.ok("train", *quick, "--n-epochs", 4, "--save", "whole")
+    for name in ("latest.pt", "model_best.pt"):
+        ours, whole = (
+            load(f"{folder}/{name}")["state_dict"] for folder in ("checkpoints", "whole")
+        )
+        torch.testing.assert_close(ours, whole, rtol=0, atol=0)
+
+
+def test_keep_deletes_only_this_runs_own_files(cli, quick):
+    cli.ok("train", *quick, "--save", "other")
+    cli.ok("train", *quick, "--n-epochs", 7)
+    os.chdir("checkpoints")
+    shutil.copy("../other/model_1.pt", "model_1.pt")
+    Path("model_2.pt").write_text("notes")
+    shutil.move("model_3.pt", "../moved.pt")
+    os.symlink("../moved.pt", "model_3.pt")
+    os.symlink("model_4.pt", "favourite.pt")
+    shutil.copy("model_6.pt", "model_5.pt")
+    shutil.copy("model_6.pt", "model_06.pt")
+    os.chdir("..")
+    cli.ok("train", *quick, "--n-epochs", 8, "--resume", "checkpoints", "--keep", 1)
+    assert epochs_kept() == [1, 2, 3, 4, 5, 8]
+    assert Path("checkpoints/model_06.pt").exists() and Path("moved.pt").exists()
+
+
+def test_keep_spares_the_best_epoch_if_model_best_is_not_it(cli, quick, monkeypatch):
+    monkeypatch.setattr(Training, "_is_best", lambda self, _: not self.history)
+    cli.ok("train", *quick)
+    Path("checkpoints/model_best.pt").write_text("damaged")
+    cli.ok("train", *quick, "--n-epochs", 3, "--resume", "checkpoints", "--keep", 1)
+    assert epochs_kept() == [1, 3]

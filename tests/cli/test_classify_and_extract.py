@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,40 @@ def test_extract_writes_what_the_last_layer_reads(cli, trained):
     assert list(found) == list(saved["paths"])
     expected = [guesses[0][0] for guesses in found.values()]
     assert (100 * scores.softmax(1).amax(1)).tolist() == pytest.approx(expected, abs=0.1)
+
+
+def test_json_has_what_the_text_has(cli, trained):
+    Path("photos/val/green/broken.jpg").touch()
+    words = "classify", trained, "photos/val", *TINY, "--top-k", 2
+    printed, found = answers(cli.ok(*words).out), json.loads(cli.ok(*words, "--json").out)
+    assert (found["format_version"], found["skipped"]) == (1, ["photos/val/green/broken.jpg"])
+    assert [image["path"] for image in found["images"]] == list(printed)
+    for image, guesses in zip(found["images"], printed.values()):
+        assert len(guesses) == 2
+        for each, (chance, name) in zip(image["classes"], guesses, strict=True):
+            assert each["name"] == name == ["blue", "green", "red"][each["label"]]
+            assert 100 * each["probability"] == pytest.approx(chance, abs=0.01)
+    assert "--top-k must be at least 1" in cli.error(*words, "--top-k", 0)
+
+
+@pytest.mark.parametrize(
+    ("named", "classes", "labels"),
+    [
+        ("photos/val", "blue green red", [0] * 2 + [1] * 3 + [-1] + [2] * 3),
+        ("photos/val/red photos/val/green/0.png", "blue green red", [2, 2, 2, 1]),
+        ("other", "cat dog", [1, 0, 1]),
+    ],
+)
+def test_features_are_labelled_by_their_folders(cli, trained, photos, named, classes, labels):
+    image = Path("photos/val/red/0.png").read_bytes()
+    others = "train/dog/1.png", "val/cat/deeper/1.png", "val/dog/1.png"
+    for path in (photos / "val/loose.png", *(Path("other", each) for each in others)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(image)
+    Path("photos/val/blue/0.png").write_bytes(b"")
+    cli.ok("extract", trained, *named.split(), *TINY)
+    with np.load("features.npz") as saved:
+        assert (saved["classes"].tolist(), saved["labels"].tolist()) == (classes.split(), labels)
 
 
 def test_bad_input_gets_one_line(cli, trained):

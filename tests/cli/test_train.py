@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from memopt.cli import train
 from memopt.resnet import Options, build
+from memopt.resnet.api import saves_memory
 
 
 def parse(line):
@@ -38,7 +39,7 @@ def test_old_and_new_spellings_agree():
     )
     assert old == new
     assert (old.batch_size, old.lr, old.share_grad_input, old.optnet) == (256, 0.5, True, False)
-    assert parse("-data d -nEpochs 0 -nClasses 0") == Options(data="d")
+    assert parse("-data d -nEpochs 0 -nClasses 0 -nGPU 0") == Options(data="d", n_gpu=0)
 
 
 def test_help_lists_every_option_and_no_old_spelling(cli):
@@ -46,6 +47,30 @@ def test_help_lists_every_option_and_no_old_spelling(cli):
     for setting in dataclasses.fields(Options):
         assert f"--{setting.name.replace('_', '-')} " in text
     assert "Nesterov momentum (default: 0.9)" in text and "-nGPU" not in text
+    assert max(map(text.index, ("--budget", "--no-plan", "--precision"))) < text.index("--optnet")
+
+
+@pytest.mark.parametrize(
+    ("line", "plans"),
+    [
+        ("", True),
+        ("-shareGradInput false", True),
+        ("--n-gpu 0 --plan", True),
+        ("--n-gpu 0", False),
+        ("--no-plan", False),
+        ("-optnet false", False),
+    ],
+)
+def test_on_a_gpu_it_plans_unless_told_not_to(monkeypatch, line, plans):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert saves_memory(parse(line)) == plans
+
+
+def test_a_resumed_run_does_not_start_to_plan(cli, quick, monkeypatch):
+    cli.ok("train", *quick, "--n-gpu", 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert not saves_memory(parse("--resume checkpoints"))
+    assert saves_memory(parse("--resume checkpoints --plan"))
 
 
 @pytest.mark.parametrize(

@@ -221,24 +221,61 @@ PAIRS = TensorDataset(torch.arange(12), torch.zeros(12).long())
 
 
 @pytest.mark.parametrize(
-    ("make", "advice"),
+    "make",
     [
-        (lambda: DataLoader(PAIRS, batch_size=4), 0),
-        (lambda: iter(DataLoader(PAIRS, batch_size=4)), 0),
-        (lambda: DataLoader(TensorDataset(torch.arange(12)), batch_size=4), 0),
-        (lambda: DataLoader([{"ids": n} for n in range(12)], batch_size=4), 0),
-        (lambda: PAIRS, 0),
-        (lambda: zip(np.arange(12), np.zeros(12, "f4")), 0),
-        (lambda: [(n, "label") for n in range(12)], 0),
-        (lambda: list(DataLoader(PAIRS, batch_size=4)), 1),
+        lambda: PAIRS,
+        lambda: DataLoader(PAIRS, batch_size=5),
+        lambda: iter(DataLoader(PAIRS, batch_size=5)),
+        lambda: DataLoader(TensorDataset(torch.arange(12)), batch_size=5),
+        lambda: DataLoader([{"label": 0, "ids": n} for n in range(12)], batch_size=5),
+        lambda: zip(np.arange(12), np.zeros(12, "f4")),
+        lambda: [(n, "label") for n in range(12)],
+        lambda: [{"name": "a", "input": n, "other": 0} for n in range(12)],
     ],
 )
-def test_the_advice_for_labelled_data_gives_a_row_for_each_sample(make, advice):
+def test_labels_are_left_out(make):
+    table = nn.Embedding(12, 3)
+    close(extract(table, make(), 4), table.weight.data)
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: list(DataLoader(PAIRS, batch_size=4)), 1),
+        (lambda: list(DataLoader([{"ids": n, "label": 0} for n in range(12)], batch_size=4)), 1),
+        (lambda: DataLoader([{"ids": n, "other": 0} for n in range(12)], batch_size=4), 0),
+        (lambda: TensorDataset(*[torch.arange(12)] * 3), 0),
+    ],
+)
+def test_the_advice_for_ambiguous_items_gives_a_row_for_each_sample(make, advice):
     table = nn.Embedding(12, 3)
     with pytest.raises(TypeError, match="one array") as refusal:
         extract(table, make())
     expression = re.findall(r"\(\S+ for .*?\)", str(refusal.value))[advice]
     close(extract(table, eval(expression, {"data": make(), "input_key": "ids"})), table.weight.data)
+
+
+def test_hugging_face_inputs_and_outputs(device):
+    transformers, datasets = pytest.importorskip("transformers"), pytest.importorskip("datasets")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
+    config = transformers.BertConfig(**sizes, intermediate_size=8, initializer_range=1.0)
+    classifier = transformers.BertForSequenceClassification(config).to(device).eval()
+    ids, mask = torch.randint(9, (7, 6)), (torch.arange(6) <= torch.arange(7)[:, None]).long()
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": torch.zeros(7).long()}
+    with torch.no_grad():
+        logits = classifier(ids.to(device), mask.to(device)).logits.cpu()
+        hidden, pooled = (x.cpu() for x in classifier.bert(ids.to(device), mask.to(device))[:2])
+
+    table = datasets.Dataset.from_dict(batch | {"text": list("abcdefg")})
+    for data in (batch, table, DataLoader(table.with_format("torch"), batch_size=2)):
+        close(extract(classifier, data, 3), logits)
+    close(extract(classifier.bert, batch), hidden)
+    for output in ("pooler_output", 1, -1, lambda result: result.pooler_output):
+        close(extract(classifier.bert, batch, output=output), pooled)
+    with pytest.raises(TypeError, match="one of 'last_hidden_state', 'pooler_output'"):
+        extract(classifier.bert, batch, output="logits")
+    with pytest.raises(TypeError, match="clearly an input"):  # the mask is no label
+        extract(classifier, TensorDataset(ids, mask))
 
 
 def test_a_slice_that_comes_short_is_not_broadcast(patches):
@@ -268,8 +305,8 @@ def test_bad_input(model, patches):
     assert (out == 1).all()
     with pytest.raises(TypeError, match="Sample 1 has dtype"):
         extract(model, iter([patches[0], patches[1].astype(np.int64)]))
-    with pytest.raises(TypeError, match="pairs"):
-        extract(model, [(patches[0], 1)])
+    with pytest.raises(TypeError, match="clearly an input"):
+        extract(model, enumerate(patches))
     with pytest.raises(ValueError, match="overlap"):
         extract(nn.Identity(), patches, out=patches)
     with pytest.raises(ValueError, match="batch_size"):

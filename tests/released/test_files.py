@@ -105,7 +105,7 @@ def test_a_checkpoint_classifies_extracts_and_tests(cli, run):
     assert cli.ok("train", "--resume", run, "--test-only", *ON_THE_CPU).out == EXPECTED["test"]
     cli.ok("extract", run, "photo.png", *ON_THE_CPU)
     with np.load("features.npz") as ours, np.load(FILES / "features.npz") as released:
-        assert sorted(ours) == sorted(released) and ours["paths"] == released["paths"]
+        assert set(ours) >= set(released) and ours["paths"] == released["paths"]
         assert ours["format_version"] == released["format_version"]
         np.testing.assert_allclose(ours["features"], released["features"], atol=1e-5)
 
@@ -116,7 +116,7 @@ def test_a_run_resumes_and_keeps_its_log(cli, run):
     assert first == json.loads((FILES / "log.jsonl").read_text())
     assert second.keys() == first.keys() and second["train_loss"] < first["train_loss"]
     ours, released = torch.load("run/latest.pt", weights_only=True), load("checkpoint")
-    assert ours.keys() == released.keys() and ours["options"].keys() == released["options"].keys()
+    assert ours.keys() == released.keys() and ours["options"].keys() >= released["options"].keys()
     for name in ("architecture", "preprocess", "schedule", "classes"):
         assert ours[name] == released[name]
 

@@ -12,9 +12,10 @@ import torch
 from ...api import status
 from ...compat.tensors import map_tensors
 from ...errors import BadInput
+from ...sizes import format_bytes
 from ...terminal import notice, printable
 from ..api import saves_memory
-from ..checkpoint import BEST, Checkpoint, Weights
+from ..checkpoint import BEST, LATEST, Checkpoint, Weights
 from ..data.listing import describe_skipped
 from ..loading import not_finite
 from ..options import Options, is_factory, to_record
@@ -23,11 +24,12 @@ from ..recipes import RECIPES, Schedule
 from . import random_state
 from .metrics import describe
 from .optimizer import make_optimizer
-from .run_folder import LOG_VERSION, claim, save_epoch
+from .run_folder import LOG_VERSION, claim, prune, save_epoch
 from .trainer import Trainer
 from .world import join
 
 DEFAULT_SAVE = "checkpoints"
+_WORTH_A_NOTICE = 2 << 30  # bytes of checkpoints
 
 
 def run(options: Options, start: Weights | None) -> None:
@@ -97,11 +99,23 @@ class Training:
             summary = self._epoch(epoch, replica)
             random_states = self.world.gather(random_state.capture(self.device))
             if folder is not None:
-                save_epoch(folder, self._checkpoint(epoch, random_states))
+                self._save(folder, self._checkpoint(epoch, random_states))
                 print(summary, flush=True)
         if folder is not None:
             where = f": {folder / BEST}" if (folder / BEST).exists() else ""
             print(f"Best {describe({self.metric: self.best_score})}{printable(where)}")
+
+    def _save(self, folder: Path, checkpoint: Checkpoint) -> None:
+        save_epoch(folder, checkpoint)
+        if self.options.keep is not None:
+            prune(folder, checkpoint, self.options.keep)
+        elif checkpoint.epoch == self.first_epoch:
+            total = (folder / LATEST).stat().st_size * (self.last_epoch - self.first_epoch + 1)
+            if total > _WORTH_A_NOTICE:
+                notice(
+                    f"this run's checkpoints will take {format_bytes(total)}: "
+                    "--keep 1 keeps only the last epoch and the best"
+                )
 
     def _headline(self) -> str:
         net, data = self.trainer.architecture, self.trainer.data

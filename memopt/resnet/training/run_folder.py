@@ -1,13 +1,14 @@
 """The folder that a run saves to: its checkpoints and its log."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from ...atomic import atomic_replace
-from ...errors import BadInput
+from ...errors import BadInput, UsageError
 from ...terminal import notice
 from ..checkpoint import BEST, LATEST, Checkpoint, Weights, checkpoints_in, read_checkpoint
 
@@ -22,6 +23,34 @@ def save_epoch(folder: Path, checkpoint: Checkpoint) -> None:
         _write(folder / name, content)
     with (folder / LOG).open("ab") as log:
         log.write(_lines(checkpoint.history[-1:]))
+
+
+def prune(folder: Path, newest: Checkpoint, keep: int) -> None:
+    """Delete this run's files of all but its last `keep` epochs. Call it after `save_epoch`.
+
+    A file stays if a link in the folder leads to it, or if it is the only copy of the best model.
+    """
+    epochs = [entry["epoch"] for entry in newest.history]
+    best = [entry["epoch"] for entry in newest.history if entry["best"]][-1:]
+    needed = {os.path.realpath(path) for path in folder.iterdir() if path.is_symlink()}
+    for epoch in epochs[: max(0, len(epochs) - keep)]:
+        path = folder / f"model_{epoch}.pt"
+        if path.is_symlink() or os.path.realpath(path) in needed or not _holds(path, newest, epoch):
+            continue
+        if epoch not in best or _holds(folder / BEST, newest, epoch):
+            try:
+                path.unlink()
+            except OSError as error:  # a run is worth more than the room
+                notice(f"cannot delete {path}: {error.strerror}")
+
+
+def _holds(path: Path, newest: Checkpoint, epoch: int) -> bool:
+    """Whether the file is this run's checkpoint of that epoch. Its name alone proves nothing."""
+    try:
+        found = read_checkpoint(path) if path.is_file() else None
+    except (OSError, UsageError):
+        return False
+    return found is not None and found.epoch == epoch and _descends(newest, found)
 
 
 def _write(path: Path, content: bytes) -> None:
