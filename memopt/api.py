@@ -1,8 +1,9 @@
 """`optimize` and its companions."""
 
+import contextlib
 import dataclasses
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any, TypeVar, cast
 
@@ -10,7 +11,7 @@ import torch
 from torch import fx, jit, nn
 
 from . import compat
-from .driver import install, share_keys
+from .driver import install, parts, share_keys
 from .driver.backend import CompiledGraph
 from .driver.call import Call
 from .driver.cap import Cap
@@ -142,7 +143,8 @@ def optimize(
         given = example_inputs, example_kwargs
         if device is not None:
             given = compat.tensors.map_tensors(lambda each: each.to(target), given)
-        _plan_first_call(module, manager, examples_for(module, input_size, *given), mode)
+        with _as_if_installed(module):
+            _plan_first_call(module, manager, examples_for(module, input_size, *given), mode)
     except BaseException:
         if cap is not None:
             cap.release()
@@ -170,6 +172,20 @@ def _device_for(module: nn.Module, device: Any, memory: Any) -> torch.device:
         raise BadInput(
             f"device={reprlib.repr(device)} cannot be used: {first_line(error)}"
         ) from error
+
+
+@contextlib.contextmanager
+def _as_if_installed(module: nn.Module) -> Iterator[None]:
+    """Intercept the submodules now. In torch 2.11, doing so after a trace makes that one stale."""
+    found = {} if isinstance(module, Reached) else parts.found_in(module, install.installed)
+    new = [part for part in found.values() if compat.interception.handler_of(part) is None]
+    for part in new:
+        compat.interception.intercept(part, lambda _, call, args, kwargs: call(*args, **kwargs))
+    try:
+        yield
+    finally:
+        for part in new:
+            compat.interception.release(vars(part))
 
 
 def _plan_first_call(
