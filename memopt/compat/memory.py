@@ -1,9 +1,12 @@
 """Storages on memory that PyTorch did not allocate, and moving tensors to other memory."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from .patching import wrap
 
 storage_at: Any = torch._C._construct_storage_from_data_pointer  # an address, a device and bytes
 
@@ -28,4 +31,16 @@ def move(views: Sequence[torch.Tensor], empty_like: Callable[[torch.Tensor], tor
 
 def convert_own(module: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """What `module.to` does, but not to its children."""
-    torch.nn.Module._apply(module, change, recurse=False)
+    inspect.unwrap(torch.nn.Module._apply)(module, change, recurse=False)
+
+
+def wrap_converting(handler: Callable[..., Any]) -> None:
+    """For good. `to`, `half`, `cuda` and the like then call the handler, for each module.
+
+    It gets a function that applies a change to each tensor, the module, and the change.
+    """
+
+    def converting(stock: Any, module: torch.nn.Module, fn: Any, recurse: bool = True) -> Any:
+        return handler(lambda change: stock(module, change, recurse), module, fn)
+
+    wrap(torch.nn.Module, "_apply", converting)

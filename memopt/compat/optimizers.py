@@ -1,7 +1,6 @@
 """What `torch.optim` does round an optimizer's own code."""
 
 import contextlib
-import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -11,6 +10,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.utils import _python_dispatch
+
+from .patching import wrap
 
 Mode = _python_dispatch.TorchDispatchMode
 Around = Callable[[Any], contextlib.AbstractContextManager[Any]]
@@ -89,11 +90,8 @@ def wrap_bucketing(around: Around, piece: Callable[[Any], int | None]) -> None:
 
 
 def _wrap(kind: type, name: str, context: Callable[..., Any]) -> None:
-    stock = getattr(kind, name)
-
-    @functools.wraps(stock)
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def within(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with context(*args, **kwargs):
             return stock(*args, **kwargs)
 
-    setattr(kind, name, method)
+    wrap(kind, name, within)

@@ -14,16 +14,16 @@ from torch import nn
 
 from .. import compat, host_memory
 from ..errors import BadInput, CapError
-from ..host import blocks, optimizers
+from ..host import blocks, copies, jobs, optimizers, products
 from ..host.gradients import Sender
 from ..host.residence import Residence, Weight
 from ..ops import transfers
 from ..plan.budget import Budget
 from ..runtime.forward import Forward
 from ..sizes import parse_bytes, parse_percent
-from . import moving
+from . import converting, moving
 from .limiter import Limiter
-from .shares import Shares
+from .shares import Outside, Shares
 
 _FULLEST = 0.92  # of what is usable: if weights and their state take more, no step fits beside them
 _HOST_SHARE = 0.75  # of this process's memory
@@ -58,6 +58,7 @@ class Cap:
         self.epoch = 0  # plans of an earlier one no longer hold
         # In bytes: what never streams, the largest step, and what is kept free for steps.
         self._fixed = self._step = self._working = 0
+        self._outside = Outside()
         self._forwards = weakref.WeakSet[Forward]()
         self._at_first = self._others = 0  # on the card: of its weights, and of small strangers
         self._seen: Hashable = None
@@ -85,16 +86,22 @@ class Cap:
         if self._overflows(weights) and needed >= self._left_by(self.shares, weights):
             raise self.too_small(needed, "its weights alone, before any activations")
 
-    def adopt(self) -> None:
-        model, weights = self.model(), self._weights(anywhere=True)
+    def _leaving(self) -> moving.Leaving:
+        weights = self._weights(anywhere=True)
         self.streams = self._overflows(weights)
         leaving = self._large(weights, self.shares) if self.streams else []
         self._check_host(leaving)
+        return moving.Leaving.of(leaving)
+
+    def adopt(self) -> None:
+        model = self.model()
         assert model is not None
-        moving.bring(model, self.device, leaving)
+        moving.bring(model, self.device, self._leaving())
         self._at_first = self._on_card(self._weights())
         self._limiter = Limiter(self.device, self.shares.limit - self._at_first)
-        optimizers.serve(self)
+        for served in (optimizers, converting, copies):
+            served.intercept()
+        jobs.living.add(self)
         self.settle()
 
     def _check_host(self, leaving: Sequence[torch.Tensor]) -> None:
@@ -105,7 +112,7 @@ class Cap:
 
     def release(self) -> None:
         """Leave the model where it came from, and the optimizers' state with it."""
-        optimizers.forget(self)
+        jobs.living.discard(self)
         self.sender.watch([])
         if (model := self.model()) is None:
             return
@@ -153,6 +160,12 @@ class Cap:
         self._others = strangers * (strangers <= self.nbytes // 8)
         beyond = self._step + self._others - self._for_steps() - self.nbytes // 32
         self._limiter.extra = max(0, beyond) if self._others else int(_HEADROOM * strangers)
+        self._limiter.extra -= self._outside.passing(self.shares)
+
+    def leave_room(self, outside: Outside) -> None:
+        """For code that runs beside the plans, where the allocator is not held to the cap."""
+        if (most := Outside._make(map(max, outside, self._outside))) != self._outside:
+            self._outside, self._seen, self.epoch = most, None, self.epoch + 1
 
     def _waiting_bytes(self) -> int:
         """What earlier calls have saved, for a backward that is still to come."""
@@ -187,6 +200,8 @@ class Cap:
             return
         if not self.streams and self._overflows(weights):
             self.streams, self._fixed = True, -1
+        if self.streams:
+            products.intercept()
         large = self._large(weights, self.shares) if self.streams else []
         self._check_host(large)
         streaming = {id(each) for each in (*large, *known.streaming())}
@@ -219,13 +234,15 @@ class Cap:
 
     def _for_steps(self) -> int:
         sending = any(map(self.residence.gradient_bytes, self.residence.streaming()))
-        return self.shares.usable - self._fixed - self.shares.lookahead * sending
+        left = self.shares.usable - self._outside.total(self.shares)
+        return left - self._fixed - self.shares.lookahead * sending
 
     def _left_by(self, shares: Shares, weights: Sequence[torch.Tensor]) -> int:
         """For a step under another cap, whose plan may fetch further ahead."""
         large = self._large(weights, shares)
         sending = any(map(self.residence.gradient_bytes, large))
         fixed = sum(map(self.residence.cost, weights)) - sum(map(self.residence.cost, large))
+        fixed += self._outside.total(shares)
         ahead = shares.lookahead - self.shares.lookahead
         return shares.usable - fixed - shares.cap // 200 - shares.lookahead * sending - ahead
 

@@ -18,7 +18,7 @@ from torch import fx, nn
 
 from .. import compat
 from ..errors import BadInput
-from . import parts
+from . import moving, parts
 from .call import in_a_call, user_line
 from .coverage import MODEL, Visit
 from .manager import Manager
@@ -263,6 +263,9 @@ def own(module: nn.Module) -> OptimizedForward | None:
 
 
 def uninstall(forward: OptimizedForward) -> None:
+    manager, module = forward.manager, forward.module
+    if manager and manager.options.memory is not None and manager.cap is None:  # an unused copy
+        moving.take_back(module, next(module.parameters()).device)
     parts.unwatch(forward)
     forward.detach()
     forward.manager = None  # if someone has wrapped it since, it now just passes calls on

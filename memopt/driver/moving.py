@@ -1,6 +1,7 @@
 """Bring a model under its cap, and back, one module at a time: there are never two copies of it."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,8 +15,12 @@ from ..host.residence import move
 def weights_of(model: nn.Module, recurse: bool = True) -> list[torch.Tensor]:
     """The tensors that hold the data of its parameters and buffers."""
     every = (*model.parameters(recurse), *model.buffers(recurse))
-    parts = (compat.subclasses.parts(t) if compat.subclasses.is_wrapper(t) else [t] for t in every)
-    return [each for group in parts for each in group if each.layout == torch.strided]
+    return [each for tensor in every for each in data_of(tensor)]
+
+
+def data_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    parts = compat.subclasses.parts(tensor) if compat.subclasses.is_wrapper(tensor) else [tensor]
+    return [each for each in parts if each.layout == torch.strided]
 
 
 def check_movable(model: nn.Module) -> None:
@@ -29,14 +34,27 @@ def check_movable(model: nn.Module) -> None:
         )
 
 
-def bring(model: nn.Module, device: torch.device, leaving: Collection[torch.Tensor]) -> None:
-    """Like `model.to(device)`, but these weights, and their gradients, get host memory."""
-    plain = [each for each in leaving if compat.tensors.is_plain(each)]
-    ids = {id(each) for weight in plain for each in (weight, weight.grad) if each is not None}
-    least = min((each.nbytes for each in leaving), default=None)
+class Leaving(NamedTuple):
+    """Weights that are to get host memory. Holding a quantised one's parts would keep its old."""
+
+    ids: set[int]  # with their gradients'
+    least: int | None  # bytes
+
+    @classmethod
+    def of(cls, weights: Collection[torch.Tensor]) -> "Leaving":
+        plain = [each for each in weights if compat.tensors.is_plain(each)]
+        ids = {id(each) for weight in plain for each in (weight, weight.grad) if each is not None}
+        return cls(ids, min((each.nbytes for each in weights), default=None))
+
+
+def bring(model: nn.Module, device: torch.device, leaving: Leaving) -> None:
+    """Like `model.to(device)`, but some weights, and their gradients, get host memory."""
+    ids, least = leaving
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in ids or blocks.on_host(tensor) or tensor.is_sparse:
+        if id(tensor) not in ids or tensor.is_sparse:
+            return _ordinary(tensor, device)
+        if blocks.on_host(tensor):
             return tensor.to(device)
         return blocks.empty_like(tensor, device).copy_(tensor)
 
@@ -51,12 +69,14 @@ def bring(model: nn.Module, device: torch.device, leaving: Collection[torch.Tens
 
 def take_back(model: nn.Module, device: torch.device) -> None:
     """Into ordinary memory of that device."""
-
-    def ordinary(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(device, copy=compat.tensors.is_plain(tensor) and blocks.on_host(tensor))
-
     for module in model.modules():
-        compat.memory.convert_own(module, ordinary)
+        compat.memory.convert_own(module, lambda tensor: _ordinary(tensor, device))
         for each in weights_of(module, recurse=False):
             move([each], to_host=False)
         blocks.release_idle()
+
+
+def _ordinary(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if compat.tensors.is_plain(tensor) and blocks.on_host(tensor):
+        return tensor.to(device, copy=True)
+    return tensor.to(device)  # quantised weights take no `copy`

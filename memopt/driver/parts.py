@@ -13,6 +13,7 @@ from ..compat.interception import handler_of, intercept, release
 from .call import in_a_call, user_line
 from .coverage import Visit, bytes_in
 from .manager import Manager
+from .shares import Outside
 
 BYPASSED = (
     "the model's layers are called without its forward. Give optimize the function that calls "
@@ -39,6 +40,9 @@ class _Part:
         if owner is None or owner.manager is None or not is_a_real_call():
             return call(*args, **kwargs)
         if not _is_layer(module):
+            owner.manager.find_cap(owner.module)
+            if cap := owner.manager.cap:
+                cap.leave_room(_outside(owner.module, module))
             result = owner.manager.of_part(self.path).call(module, module, args, kwargs)
             owner.manager.ledger.coverage.nodes_made = compat.autograd.nodes_made()
             return result
@@ -52,6 +56,20 @@ class _Part:
         if coverage.layers == coverage.layers_in_model // 2 + 1:
             ledger.count_eager(BYPASSED, user_line())
         return result
+
+
+def _outside(model: nn.Module, part: nn.Module) -> Outside:
+    """The code round a part may make any other weight's gradient, and sum it in float32.
+
+    If the part has that weight too, autograd holds the gradient until the part's has come.
+    """
+    inside, shared = set(part.modules()), set(part.parameters())
+    others = (each for each in model.modules() if each not in inside)
+    trained = [w for each in others for w in each.parameters(recurse=False) if w.requires_grad]
+    if not (trained and torch.is_grad_enabled()):
+        return Outside(runs=True)
+    summed = max(each.nbytes + 4 * each.numel() * (each.itemsize < 4) for each in trained)
+    return Outside(True, summed, sum(each.nbytes for each in shared.intersection(trained)))
 
 
 def is_a_real_call() -> bool:

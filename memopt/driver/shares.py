@@ -40,3 +40,17 @@ class Shares(NamedTuple):
                 room -= costs[index]
                 chosen.add(index)
         return chosen
+
+
+class Outside(NamedTuple):
+    """What a step's code needs beside its plans, such as a trainer's own head."""
+
+    runs: bool = False
+    known_bytes: int = 0  # beyond a share of the cap for what cannot be known
+    held_bytes: int = 0  # while the plans run too
+
+    def passing(self, shares: Shares) -> int:
+        return self.runs * shares.cap // 8 + self.known_bytes
+
+    def total(self, shares: Shares) -> int:
+        return self.passing(shares) + self.held_bytes

@@ -7,4 +7,6 @@ the link's speed. The hot paths copy them to the card instead, beside the comput
 `gradients` sends backward's results after them, and `pending` clips them where they are.
 `optimizers` hands each step to `stepping`, which
 runs `torch.optim` on the card, or to `spilling`, which keeps any other code's results off it.
+`products` and `copies` serve other code that meets such tensors, and `jobs` tells all these whose
+they are.
 """

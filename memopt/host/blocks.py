@@ -122,6 +122,10 @@ def release_idle() -> None:
                 blocks.pop().release()
 
 
+def holds(memory: torch.UntypedStorage) -> bool:
+    return memory in _in_use
+
+
 def on_host(tensor: torch.Tensor) -> bool:
     return compat.tensors.has_storage(tensor) and tensor.untyped_storage() in _in_use
 

@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -15,8 +14,9 @@ from torch.optim.optimizer import (
 )
 
 from .. import compat
-from . import pending
-from .residence import Residence
+from . import blocks, jobs, pending
+from .jobs import Job
+from .residence import move
 from .spilling import Spilling
 from .stepping import Stepper, can_step
 
@@ -24,30 +24,11 @@ _PIECES = 100  # in a cap: the weights that are stepped at a time
 _SPILLED_BEYOND = 8  # the same, for what an unknown optimizer keeps on the card
 
 
-class Job(Protocol):
-    device: torch.device
-    nbytes: int
-    residence: Residence
-
-    def owns(self, weight: torch.Tensor) -> bool: ...
-    def limited(self) -> contextlib.AbstractContextManager[None]: ...
-
-
-_jobs = weakref.WeakSet[Job]()
 _thread = threading.local()  # `stepping`: an unknown optimizer, its mode, and what ends that
 
 
-def serve(job: Job) -> None:
-    _hook_all()
-    _jobs.add(job)
-
-
-def forget(job: Job) -> None:
-    _jobs.discard(job)
-
-
 @functools.cache
-def _hook_all() -> None:
+def intercept() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     compat.optimizers.wrap_loading(_loading)
@@ -59,19 +40,10 @@ def _weights(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (weight for group in optimizer.param_groups for weight in group["params"])
 
 
-def _job_with(weights: Iterable[torch.Tensor]) -> Job | None:
-    jobs = list(_jobs)
-    return (
-        next((job for weight in weights for job in jobs if job.owns(weight)), None)
-        if jobs
-        else None
-    )
-
-
 @compat.dynamo.disable
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     end_broken_step()
-    if getattr(_thread, "stepping", None) or (job := _job_with(_weights(optimizer))) is None:
+    if getattr(_thread, "stepping", None) or (job := jobs.with_any_of(_weights(optimizer))) is None:
         return None
     job.residence.optimizers.add(optimizer)
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -129,8 +101,11 @@ def _end() -> None:
 
 @contextlib.contextmanager
 def _loading(optimizer: Optimizer) -> Iterator[None]:
-    if (job := _job_with(_weights(optimizer))) is None:
+    if (job := jobs.with_any_of(_weights(optimizer))) is None:
         yield
+        for each in compat.tensors.tensor_leaves(list(optimizer.state.values())):
+            if blocks.on_host(each):  # `torch.load` took it for a capped job's
+                move([each], to_host=False)
         return
     job.residence.optimizers.add(optimizer)
     with job.limited():
@@ -147,20 +122,20 @@ def _making(optimizer: Optimizer) -> Iterator[None]:
         return hasattr(optimizer, "param_groups") and any(map(job.owns, _weights(optimizer)))
 
     with contextlib.ExitStack() as stack:
-        for job in list(_jobs):
+        for job in list(jobs.living):
             applies = functools.partial(is_for, job)
             stack.enter_context(Spilling(job.device, job.nbytes // _SPILLED_BEYOND, applies))
         yield
-    if job_now := _job_with(_weights(optimizer)):
+    if job_now := jobs.with_any_of(_weights(optimizer)):
         job_now.residence.optimizers.add(optimizer)
         job_now.residence.stepped(_weights(optimizer))
 
 
 def _bucketing(module: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
-    job = _job_with(module.parameters())
+    job = jobs.with_any_of(module.parameters())
     return contextlib.nullcontext() if job is None else Spilling(job.device, 0)
 
 
 def _piece_for(module: torch.nn.Module) -> int | None:
-    job = _job_with(module.parameters())
+    job = jobs.with_any_of(module.parameters())
     return None if job is None else job.nbytes // _PIECES

@@ -34,21 +34,19 @@ def reward(completion_ids, **_):
     return [float(sum(ids)) for ids in completion_ids]
 
 
-def trainer_for(kind, model, folder):
-    settings, others = {"per_device_train_batch_size": 4}, {}
+def trainer_for(kind, model, folder, **changes):
+    settings, others = {"optim": "sgd", "learning_rate": 0.1, "save_strategy": "no"} | changes, {}
     if kind == "GRPO":
         settings |= {"num_generations": 4, "max_completion_length": 3}
         others = {"reward_funcs": reward}
-    if kind == "DPO":
+    if kind == "DPO" and "precompute_ref_log_probs" not in settings:
         others = {"ref_model": memopt.restore(copy.deepcopy(model))}
     arguments = getattr(trl, f"{kind}Config")(
         folder,
         max_steps=2,
-        optim="sgd",
-        learning_rate=0.1,
+        per_device_train_batch_size=4,
         bf16=False,
         use_cpu=not torch.cuda.is_available(),
-        save_strategy="no",
         report_to="none",
         **settings,
     )

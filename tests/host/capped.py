@@ -1,7 +1,10 @@
 """A model whose job is four times its cap, and a resident twin to hold it to."""
 
 import copy
+import functools
 import gc
+import pkgutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -64,6 +67,17 @@ def capped(model, memory=CAP, **options):
 
 def on_host(model):
     return [name for name, each in model.named_parameters() if blocks.on_host(each)]
+
+
+def read_files_elsewhere(monkeypatch):
+    """On the CPU, what a trainer reads into the host's memory would count as the card's."""
+
+    def on_a_thread(read, *args, **kwargs):
+        with ThreadPoolExecutor(1) as pool:  # the profiler sees only this thread
+            return pool.submit(read, *args, **kwargs).result()
+
+    for name in ("torch.load", "safetensors.torch.load_file") if DEVICE.type == "cpu" else ():
+        monkeypatch.setattr(name, functools.partial(on_a_thread, pkgutil.resolve_name(name)))
 
 
 def most_reserved(job):

@@ -6,7 +6,15 @@ import pytest
 import torch
 from compare import assert_planned, step_names
 from driver.test_quantised import Adapted, four_bit, torchao
-from host.capped import CAP, DEVICE, WIDTH, assert_like_resident, capped, on_host
+from host.capped import (
+    CAP,
+    DEVICE,
+    WIDTH,
+    assert_like_resident,
+    capped,
+    on_host,
+    read_files_elsewhere,
+)
 
 import memopt
 from memopt.driver.moving import weights_of
@@ -28,18 +36,27 @@ def tokens(length):
     return torch.randint(64, (2, length), generator=torch.Generator().manual_seed(length))
 
 
-def test_the_trainer_generation_and_save_pretrained(tmp_path):
-    def scenario(model):
-        rows = [{"input_ids": row, "labels": row} for row in tokens(8).repeat(4, 1)]
+def test_the_trainer_resumes_and_then_the_model_generates_and_is_saved(tmp_path, monkeypatch):
+    read_files_elsewhere(monkeypatch)
+
+    def trainer(model, folder):
+        rows = [{"input_ids": row, "labels": row} for row in tokens(64).view(16, 8)]
         settings = {"max_steps": 2, "gradient_accumulation_steps": 2, "adam_epsilon": 1e-5}
-        settings |= {"per_device_train_batch_size": 2, "report_to": "none", "save_strategy": "no"}
-        arguments = transformers.TrainingArguments(str(tmp_path), **settings)
-        loss = transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss
+        settings |= {"per_device_train_batch_size": 2, "report_to": "none", "save_steps": 1}
+        arguments = transformers.TrainingArguments(str(folder), learning_rate=1e-3, **settings)
+        return transformers.Trainer(model, arguments, train_dataset=rows)
+
+    def scenario(model):
+        folder = tmp_path / str(memopt.status(model).optimized)
+        losses = [trainer(model, folder).train().training_loss]
+        first = model.lm_head.weight[0, :4].tolist()
+        losses += [trainer(model, folder).train(str(folder / "checkpoint-1")).training_loss]
+        assert model.lm_head.weight[0, :4].tolist() == pytest.approx(first, rel=1e-4)
         made = model.eval().generate(tokens(4).to(DEVICE), max_new_tokens=2, do_sample=False)
-        return [loss, *made.flatten().tolist()]
+        return [*losses, *made.flatten().tolist()]
 
     ours = assert_like_resident(scenario, llama())
-    assert on_host(ours) and memopt.status(ours).planned_calls >= 4
+    assert on_host(ours) and memopt.status(ours).planned_calls == 8
     ours.save_pretrained(tmp_path / "model")
     loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "model").to(DEVICE)
     torch.testing.assert_close(loaded.state_dict(), ours.state_dict(), rtol=0, atol=0)
