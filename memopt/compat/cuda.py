@@ -38,6 +38,15 @@ def cublas_flags() -> tuple[Any, ...]:
     )
 
 
+def allocator_settings() -> str:
+    """As `PYTORCH_ALLOC_CONF` gave them, or whoever set them last."""
+    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+
+
+def set_allocator_settings(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def release_pool(device: int, pool: Any) -> None:
     """Undo one `allocating_from`. The last lets the allocator give the pool's memory back."""
     torch._C._cuda_releasePool(device, pool)

@@ -29,6 +29,22 @@ def move(views: Sequence[torch.Tensor], empty_like: Callable[[torch.Tensor], tor
     return True
 
 
+def held_by(model: torch.nn.Module, recurse: bool) -> list[torch.Tensor]:
+    """Its parameters and buffers. Naming them all, as `parameters()` does, takes far longer."""
+    found: dict[int, torch.Tensor] = {}
+    pending, seen = [model], set()
+    while pending:
+        if (module := pending.pop()) is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        for each in (*module._parameters.values(), *module._buffers.values()):
+            if each is not None:
+                found[id(each)] = each
+        if recurse:
+            pending += reversed(module._modules.values())  # type: ignore[arg-type]
+    return list(found.values())
+
+
 def convert_own(module: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """What `module.to` does, but not to its children."""
     inspect.unwrap(torch.nn.Module._apply)(module, change, recurse=False)

@@ -19,6 +19,7 @@ from ..host.gradients import Sender
 from ..host.residence import Residence, Weight
 from ..ops import transfers
 from ..plan.budget import Budget
+from ..runtime import whole_blocks
 from ..runtime.forward import Forward
 from ..sizes import parse_bytes, parse_percent
 from . import converting, moving
@@ -113,6 +114,7 @@ class Cap:
     def release(self) -> None:
         """Leave the model where it came from, and the optimizers' state with it."""
         jobs.living.discard(self)
+        whole_blocks.release(self)
         self.sender.watch([])
         if (model := self.model()) is None:
             return
@@ -266,8 +268,11 @@ class Cap:
             weight.is_planned = True
         return list(found)
 
-    def expect(self, peak_bytes: int) -> None:
-        """Make room for so much more."""
+    def expect(self, peak_bytes: int, loose_bytes: int) -> None:
+        """Make room for so much more. Some of it is loose: beside any arena."""
+        tight = peak_bytes + loose_bytes // 2 > self._for_steps() and 4 * loose_bytes > self.nbytes
+        if self.device.type == "cuda" and (tight or peak_bytes > self._for_steps()):
+            whole_blocks.keep_for(self)
         self._step = max(self._step, peak_bytes)
         peak_bytes += self._waiting_bytes() + self._others
         if self.streams and min(peak_bytes, self._for_steps()) > self._working:

@@ -14,7 +14,7 @@ from ..host.residence import move
 
 def weights_of(model: nn.Module, recurse: bool = True) -> list[torch.Tensor]:
     """The tensors that hold the data of its parameters and buffers."""
-    every = (*model.parameters(recurse), *model.buffers(recurse))
+    every = compat.memory.held_by(model, recurse)
     return [each for tensor in every for each in data_of(tensor)]
 
 

@@ -1,12 +1,13 @@
 """The options of `optimize`, checked once."""
 
+import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from .. import host_memory
-from ..errors import BadInput
+from ..errors import BadInput, setting
 from ..kernels import support
 from ..plan.budget import Budget
 from ..sizes import parse_bytes, parse_percent
@@ -14,7 +15,8 @@ from ..sizes import parse_bytes, parse_percent
 
 def one_of(name: str, value: Any, *choices: Any) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
-        raise BadInput(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+        listed = ", ".join(map(repr, choices))
+        raise BadInput(f"{setting(name)} must be one of {listed}; got {reprlib.repr(value)}")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Options:
         if not (self.memory == "auto" or parse_bytes(self.memory) or parse_percent(self.memory)):
             raise BadInput(
                 'memory must be bytes, a size such as "8GiB", a percentage of the card such as '
-                f'"50%", or "auto"; got {self.memory!r}'
+                f'"50%", or "auto"; got {reprlib.repr(self.memory)}'
             )
 
     @property
@@ -66,7 +68,8 @@ class Options:
         if (cap := parse_bytes(self.offload) or 0) < 1 << 20:
             raise BadInput(
                 "offload must be True, False, or a cap of at least 1 MiB on host memory: bytes, a "
-                f'size such as "8GiB" or a percentage such as "50%"; got {self.offload!r}'
+                'size such as "8GiB" or a percentage such as "50%"; '
+                f"got {reprlib.repr(self.offload)}"
             )
         return cap
 

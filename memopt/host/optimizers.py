@@ -45,12 +45,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     end_broken_step()
     if getattr(_thread, "stepping", None) or (job := jobs.with_any_of(_weights(optimizer))) is None:
         return None
+    known = optimizer in job.residence.optimizers
     job.residence.optimizers.add(optimizer)
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if can_step(optimizer):
         # With no weights, `step` only calls its closure. That is after all other hooks.
         idle = compat.optimizers.stand_in(optimizer, [], optimizer.state)
-        return (idle, functools.partial(_step, optimizer, job, closure)), {}
+        return (idle, functools.partial(_step, optimizer, job, closure, known)), {}
     for weight in _weights(optimizer):  # its kernels may want their memory
         pending.settle(weight)
     mode = Spilling(job.device, job.nbytes // _SPILLED_BEYOND, compat.optimizers.RunningStep())
@@ -67,11 +68,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 
 @compat.dynamo.disable
-def _step(optimizer: Optimizer, job: Job, closure: Callable[[], Any] | None) -> Any:
+def _step(optimizer: Optimizer, job: Job, closure: Callable[[], Any] | None, known: bool) -> Any:
+    """Unless the job has `known` this optimizer before, all of its state is news."""
     loss = None if closure is None else closure()
     with job.limited():
-        Stepper(optimizer, job.residence, job.device, job.nbytes // _PIECES).run()
-        job.residence.stepped(_weights(optimizer))
+        stepper = Stepper(optimizer, job.residence, job.device, job.nbytes // _PIECES)
+        stepper.run()
+        job.residence.stepped(stepper.changed if known else _weights(optimizer))
     return loss
 
 

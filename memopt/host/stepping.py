@@ -56,6 +56,7 @@ class Stepper:
         self.optimizer, self.residence, self.piece = optimizer, residence, piece
         self.device = device
         self._made: dict[str, torch.Tensor] = {}  # new state, of the weight that is in parts
+        self.changed: list[torch.Tensor] = []  # weights whose state has new tensors, or none
 
     @torch.no_grad()
     def run(self) -> None:
@@ -88,10 +89,11 @@ class Stepper:
                 yield group, parts
 
     def _parts(self, weight: torch.Tensor) -> list[_Part]:
+        divisible = type(self.optimizer) in _ELEMENTWISE and weight.nbytes > self.piece
+        if not (divisible and blocks.on_host(weight)):
+            return [_Part(weight, None)]
         tensors = (weight, weight.grad, *self.residence.state_of(weight))
-        dense = all(t is not None and not t.is_sparse and t.is_contiguous() for t in tensors)
-        divisible = dense and type(self.optimizer) in _ELEMENTWISE
-        if not (divisible and weight.nbytes > self.piece and blocks.on_host(weight)):
+        if not all(t is not None and not t.is_sparse and t.is_contiguous() for t in tensors):
             return [_Part(weight, None)]
         count = max(1, self.piece // weight[0].nbytes)
         return [_Part(weight, slice(at, at + count)) for at in range(0, len(weight), count)]
@@ -160,7 +162,7 @@ class Stepper:
         weight, pairs, kept = part.weight, [], {}
         known = self.optimizer.state.get(weight, {})
         for name, value in state.items():
-            if not (isinstance(value, torch.Tensor) and value.dim()):
+            if not _has_dimensions(value):
                 kept[name] = value
             elif id(value) in homes or (part.rows and known.get(name) is not None):  # in place
                 continue
@@ -172,9 +174,16 @@ class Stepper:
                 kept[name] = value
         if part.is_last:
             kept, self._made = kept | self._made, {}
+            astray = blocks.on_host(weight) and any(map(_has_dimensions, kept.values()))
+            if astray or not kept or any(new is not known.get(name) for name, new in kept.items()):
+                self.changed.append(weight)
             for name in filter(kept.__contains__, state):  # in the optimizer's own order
                 self.optimizer.state[weight][name] = kept[name]
         return pairs
+
+
+def _has_dimensions(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

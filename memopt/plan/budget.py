@@ -2,10 +2,11 @@
 
 import math
 import numbers
+import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import BadInput
+from ..errors import BadInput, setting
 from ..sizes import parse_bytes, parse_percent, parse_quantity
 
 _FORMS = (
@@ -28,7 +29,7 @@ class Budget:
         if budget is None:
             return Budget()
         if isinstance(budget, bool) or not isinstance(budget, str | numbers.Real):
-            raise TypeError(f"budget must be {_FORMS}; got {budget!r}")
+            raise TypeError(f"budget must be {_FORMS}; got {reprlib.repr(budget)}")
         if isinstance(budget, str) and budget.strip().lower() == "min":
             return Budget(slowdown=math.inf)
         if nbytes := parse_bytes(budget):
@@ -37,10 +38,10 @@ class Budget:
             return Budget(fraction=fraction)
         if isinstance(budget, numbers.Integral) and 0 < int(budget) < 1024:
             raise BadInput(
-                f"budget={budget} is read as bytes. For a fraction of eager's memory give a "
-                'float, such as 1.0 or 0.25; for a size, a string such as "6GiB"'
+                f"{setting('budget')} {budget} is read as bytes. For a fraction of eager's "
+                'memory give a float, such as 1.0 or 0.25; for a size, a string such as "6GiB"'
             )
-        raise BadInput(f"budget must be {_FORMS}; got {budget!r}")
+        raise BadInput(f"budget must be {_FORMS}; got {reprlib.repr(budget)}")
 
     @property
     def is_min(self) -> bool:

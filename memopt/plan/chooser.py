@@ -2,18 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .budget import Budget
 from .candidates import Candidate, Candidates
 from .plan import StepPlan
-from .search import SLOWEST
 
 _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena for
 # Copies get in the computation's way, and others may share the link: a smaller gain is no gain.
 _OFFLOAD_GAIN = 0.97
 _WASTE_COSTS = 1.06  # at most, in time
 _ROUNDED_UP = 96 << 20  # about what the allocator adds to weights, state and small tensors
+_LOOSE_COSTS = 1.04  # in time: the allocator's work for a plan that does without much of its arena
 _STRIDE = 0.8  # of the bytes by which a packed plan missed the limit
 _SLOW_TO_PACK = 4000  # ops
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
@@ -24,8 +24,10 @@ def choose(candidates: Candidates, budget: Budget) -> StepPlan:
     limit = 0 if budget.is_min else budget.limit(candidates.baseline.eager_peak)
     if limit is None:
         return _quick(candidates, budget.slowdown)
-    plan = budget.frugal and _default_within(candidates, budget.slowdown, limit)
-    plan = plan or nearest(candidates, limit)
+    if budget.frugal:
+        found = _in_strides(candidates, [_default(candidates, budget.slowdown)], limit)
+        return found[1] if found else _under_a_cap(candidates, limit)
+    plan = nearest(candidates, limit)
     return _with_its_waste(candidates, plan, limit) if budget.nbytes else plan
 
 
@@ -35,7 +37,7 @@ def with_offload(plain: StepPlan, parking: Candidates, budget: Budget) -> StepPl
     goal = plain.peak_bytes if limit is None else limit
     parked = nearest(parking, goal)
     if parked.peak_bytes <= max(goal, _OFFLOAD_GAIN * plain.peak_bytes) < plain.peak_bytes:
-        return parked if parked.seconds <= SLOWEST * plain.seconds else plain
+        return parked
     fits = parked.peak_bytes <= max(goal, plain.peak_bytes)
     return parked if fits and parked.seconds <= _OFFLOAD_GAIN * plain.seconds else plain
 
@@ -48,15 +50,13 @@ def nearest(candidates: Candidates, limit: int) -> StepPlan:
     return plan or _smallest(candidates)
 
 
-def _default_within(candidates: Candidates, slowdown: float, limit: int) -> StepPlan | None:
-    *_, default = _up_to(candidates, slowdown)
-    fits = default.peak <= limit and (plan := _quick(candidates, slowdown)).peak_bytes <= limit
-    return plan if fits else None
+def _up_to(candidates: Iterable[Candidate], seconds: float) -> Iterator[Candidate]:
+    return itertools.takewhile(lambda each: each.seconds <= seconds, candidates)
 
 
-def _up_to(candidates: Candidates, slowdown: float) -> Iterator[Candidate]:
-    slowest = next(iter(candidates)).seconds * slowdown
-    return itertools.takewhile(lambda each: each.seconds <= slowest, _worth_packing(candidates))
+def _default(candidates: Candidates, slowdown: float) -> Candidate:
+    *_, last = _up_to(candidates, next(iter(candidates)).seconds * slowdown)
+    return last
 
 
 def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepPlan:
@@ -69,7 +69,7 @@ def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepP
     if not plan.peak_bytes <= limit < reserved(plan):
         return plan
     slowest, room = _WASTE_COSTS * plan.seconds, limit - (reserved(plan) - plan.peak_bytes)
-    quick = itertools.takewhile(lambda each: each.seconds <= slowest, _worth_packing(candidates))
+    quick = _up_to(_worth_packing(candidates), slowest)
     smaller = (each for candidate in quick for each in _layouts_within(candidates, candidate, room))
     return min([plan, *itertools.islice(smaller, 2)], key=reserved)
 
@@ -81,19 +81,34 @@ def _within(candidates: Candidates, limit: int, tight: bool = False) -> StepPlan
         for candidate in _worth_packing(candidates):
             yield from _layouts_within(candidates, candidate, limit, tight)
 
-    def in_strides() -> Iterator[StepPlan]:
-        """Copies take whatever room there is, so the next few would miss by nearly as much."""
-        most = math.inf
-        for candidate in candidates:
-            plans = _layouts(candidates, candidate, limit, tight) if candidate.peak <= most else ()
-            misses = []
-            for plan in plans:
-                misses.append(plan.peak_bytes + _waste(plan) * _fragments(plan) - limit)
-                yield from [plan] * (plan.peak_bytes <= limit)
-            most = candidate.peak - _STRIDE * min(misses) if misses else most
+    return next(itertools.chain(itertools.filterfalse(_fragments, fitting()), fitting()), None)
 
-    first = in_strides() if candidates.copies else fitting()
-    return next(itertools.chain(itertools.filterfalse(_fragments, first), fitting()), None)
+
+def _under_a_cap(candidates: Candidates, limit: int) -> StepPlan:
+    """Where weights stream. A plan that keeps to its arena spares the allocator much work."""
+    for tight in (False, True):
+        if found := _in_strides(candidates, candidates, limit, True, tight):
+            quick = _up_to(candidates, _LOOSE_COSTS * found[0].seconds)
+            return (_in_strides(candidates, quick, limit, False, tight) or found)[1]
+    return _smallest(candidates)
+
+
+def _in_strides(
+    candidates: Candidates,
+    among: Iterable[Candidate],
+    limit: int,
+    spill: bool = False,
+    tight: bool = False,
+) -> tuple[Candidate, StepPlan] | None:
+    """Copies take whatever room there is, so after a miss the next few would miss as well."""
+    most = limit - candidates.fixed - (0 if tight else _lookahead(candidates))
+    for candidate in among:
+        if candidate.peak <= most:
+            plan = candidates.plan(candidate, spill, tight)
+            if (miss := plan.peak_bytes + _waste(plan) * (not spill) - limit) <= 0:
+                return candidate, plan
+            most = candidate.peak - max(1, int(_STRIDE * miss))
+    return None
 
 
 def _smallest(candidates: Candidates) -> StepPlan:
@@ -107,8 +122,7 @@ def _smallest(candidates: Candidates) -> StepPlan:
 
 def _quick(candidates: Candidates, slowdown: float) -> StepPlan:
     """The smallest plan within `slowdown` of the fastest's time, but no larger than eager."""
-    slowest, eager_peak = next(iter(candidates)).seconds * slowdown, candidates.baseline.eager_peak
-    *_, last = itertools.takewhile(lambda candidate: candidate.seconds <= slowest, candidates)
+    last, eager_peak = _default(candidates, slowdown), candidates.baseline.eager_peak
     whole = candidates.plan(last, spill=False)
     if (
         candidates.frontiers[0].policy.sharing == "module_type"
@@ -137,17 +151,15 @@ def _reserved(step: StepPlan) -> int:
 def _layouts_within(
     candidates: Candidates, candidate: Candidate, limit: int, tight: bool = False
 ) -> Iterator[StepPlan]:
-    return (p for p in _layouts(candidates, candidate, limit, tight) if p.peak_bytes <= limit)
+    if candidate.peak + candidates.fixed + (0 if tight else _lookahead(candidates)) <= limit:
+        spills = (False,) if candidates.cuda_graphs else (False, True)
+        plans = (candidates.plan(candidate, spill, tight) for spill in spills)
+        yield from (plan for plan in plans if plan.peak_bytes <= limit)
 
 
-def _layouts(
-    candidates: Candidates, candidate: Candidate, limit: int, tight: bool
-) -> Iterator[StepPlan]:
-    """None if the candidate is too large even before packing."""
-    ahead = 0 if tight else max(each.problem.lookahead for each in candidates.frontiers)
-    if candidate.peak + candidates.fixed + ahead <= limit:
-        for spill in (False,) if candidates.cuda_graphs else (False, True):
-            yield candidates.plan(candidate, spill, tight)
+def _lookahead(candidates: Candidates) -> int:
+    """The search leaves this out of its peaks."""
+    return max(each.problem.lookahead for each in candidates.frontiers)
 
 
 def _waste(step: StepPlan) -> int:

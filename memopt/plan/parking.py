@@ -49,6 +49,7 @@ class Wait(NamedTuple):
     storage: Storage
     made: int
     needed: int
+    spared: int  # bytes of weights that would be fetched instead, to make it again
 
 
 def hidden_among(
@@ -60,13 +61,14 @@ def hidden_among(
     """
     hidden, last = set(), len(spare_up) - 1
     down, up = _Lane(spare_down), _Lane(spare_up[::-1])  # a fetch is booked back from its use
-    for storage, made, needed in waits:
+    for storage, made, needed, spared in waits:
         if storage.nbytes > room or storage in hidden:
             continue
-        out, back = down.find(made + 1, storage.nbytes), up.find(last - needed + 1, storage.nbytes)
+        more = max(0, storage.nbytes - spared)
+        out, back = down.find(made + 1, storage.nbytes), up.find(last - needed + 1, more)
         if out and back and out.stop <= last - back.stop:
             down.book(out, storage.nbytes)
-            up.book(back, storage.nbytes)
+            up.book(back, more)
             hidden.add(storage)
             room -= storage.nbytes
     return frozenset(hidden)
@@ -82,7 +84,7 @@ class _Lane:
 
     def find(self, start: int, nbytes: int) -> range | None:
         """The steps from `start` on that a copy would take."""
-        most = int(np.searchsorted(self.idle, self.idle[start] + _DELAY * nbytes))
+        most = max(start + 1, int(np.searchsorted(self.idle, self.idle[start] + _DELAY * nbytes)))
         carried = self.spare[start:most].cumsum()
         enough = np.flatnonzero(carried >= nbytes)
         return range(start, start + int(enough[0]) + 1) if len(enough) else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..ir import Buffer, Form, Schedule, Storage, live_bytes
-from ..sizes import format_bytes
+from ..sizes import format_bytes, format_needed
 from ..terminal import printable
 
 
@@ -65,7 +65,7 @@ class Plan:
         recomputed = sum(each.recomputed for each in instructions)
         return (
             f"<{'training' if self.schedule.program.tangents else 'inference'} plan: "
-            f"peak {format_bytes(self.peak_bytes)} (eager {format_bytes(self.eager_peak_bytes)}), "
+            f"peak {format_needed(self.peak_bytes)} (eager {format_bytes(self.eager_peak_bytes)}), "
             f"arena {format_bytes(self.arena_bytes)} in {len(self.buffers)} buffers, "
             f"{len(instructions)} steps, {recomputed} recomputed>"
         )

@@ -102,7 +102,7 @@ def plan_backward(
     problem = with_fetches(problem, policy.lookahead)
     baseline = Baseline(forward.eager_peak_bytes, (forward.eager_peak_bytes,))
     found = Candidates([Frontier([[problem]], Policy("none"), whole=True)], baseline)
-    return nearest(found, forward.peak_bytes).plans[0]
+    return nearest(found, 0 if policy.lookahead else forward.peak_bytes).plans[0]
 
 
 def _worth_a_trial(step: Step) -> list[Op]:

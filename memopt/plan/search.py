@@ -126,9 +126,18 @@ def _with_hidden_copies(timeline: Timeline, drops: frozenset[Drop]) -> Parking:
     # Equals are taken from all over the step, so that the link's load is even.
     spread = [gaps[at] for at in sorted(range(len(gaps)), key=lambda at: at * 0.618034 % 1)]
     spread.sort(key=lambda gap: round(math.log1p(first.way(gap, gap.life.size / 8).worth), 1))
-    waits = (Wait(gap.life.storage, gap.life.start, gap.after) for gap in spread)
+    waits = (
+        Wait(life.storage, life.start, after, _cast_from(timeline.problem, life.storage))
+        for life, _, after in spread
+    )
     down, up = spare_bytes(timeline.problem, timeline.slots)
     return Parking(room, hidden_among(waits, down, up, room // 2))
+
+
+def _cast_from(problem: Problem, storage: Storage) -> int:
+    """The bytes of the weights that stream, if it is made from those alone."""
+    reads = recipe.reads if (recipe := problem.recipes[storage]) else ()
+    return sum(each.nbytes for each in reads) if problem.program.streamed.issuperset(reads) else 0
 
 
 class _Move(NamedTuple):

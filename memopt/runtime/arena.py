@@ -17,7 +17,7 @@ import torch
 
 from .. import compat
 from ..cuda_driver import new_stream
-from . import lodgers
+from . import lodgers, whole_blocks
 
 _SMALL = 16 << 20  # an arena this small does no harm among ordinary blocks
 
@@ -68,7 +68,10 @@ def lease(nbytes: int, device: torch.device, beside: Sequence[int] = ()) -> torc
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     with _lock:
         shelf = _shelf(device)
-        if shelf.make_room((nbytes, sum(beside)), device) and beside and shelf.usable:
+        emptied = shelf.make_room((nbytes, sum(beside)), device)
+        if whole_blocks.are_kept():
+            nbytes = shelf.largest[0]  # a smaller arena could not have that block
+        elif emptied and beside and shelf.usable:
             _reserve(beside, nbytes, device)
             lodgers.evict_after_first_steps()
         with torch.cuda.stream(shelf.stream if shelf.usable else None):

@@ -109,25 +109,20 @@ def test_offload_lowers_the_floor_and_is_never_planned_slower(device, monkeypatc
     assert 0 < parked_bytes(memopt.status(capped).plans[0]) <= 17 << 20
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("stalled", ["copies", "computation"])
-@pytest.mark.parametrize("retain", [False, True])
+@pytest.mark.parametrize("stalled", ["copies", "computation"][: 1 + torch.cuda.is_available()])
 @pytest.mark.parametrize(
-    ("speed", "budget"), [(1e12, 0.4), (5e10, "min")], ids=["overlapping", "waiting"]
+    ("speed", "budget"), [(1e12, 0.45), (5e10, "min")], ids=["overlapping", "waiting"]
 )
-def test_results_survive_a_stalled_stream(device, stalled, retain, speed, budget, monkeypatch):
-    monkeypatch.setattr(probe, "link_speed", lambda device: speed)
+def test_results_survive_a_stalled_stream(device, stalled, speed, budget, monkeypatch):
     stall(monkeypatch, stalled, device)
-    model = noisy().to(device)
-    ours = memopt.optimize(copy.deepcopy(model), budget=budget, offload=True)
+    model = noisy(6).to(device)
+    with priced_as("H100", link_bytes_per_second=speed):
+        ours = memopt.optimize(copy.deepcopy(model), ROWS, budget=budget, offload=True)
     for _ in range(2):  # new data, so that stale memory cannot pass
         x = torch.randn(ROWS, device=device)
         torch.testing.assert_close(observe(ours, [x]), observe(model, [x]), rtol=1e-3, atol=1e-2)
-    if retain:
-        loss, weight = ours(x.requires_grad_()).square().sum(), ours[0][0].weight
-        first, second = (
-            torch.autograd.grad(loss, weight, retain_graph=keep) for keep in (True, False)
-        )
-        torch.testing.assert_close(first, second)
+    loss, weight = ours(x).square().sum(), ours[0][0].weight
+    first, second = (torch.autograd.grad(loss, weight, retain_graph=keep) for keep in (True, False))
+    torch.testing.assert_close(first, second)
     assert "prefetch" in step_names(ours)
     assert_planned(ours)
