@@ -13,7 +13,7 @@ from ..resnet.user_code import call_factory
 
 FORMS = (
     "a built-in (resnet50, preresnet200, cifar-resnet110, cifar-preresnet1001 and other depths), "
-    "torchvision:NAME, timm:NAME or package.module:factory"
+    "hf:NAME_OR_FOLDER, torchvision:NAME, timm:NAME or package.module:factory"
 )
 _LIBRARIES = {"torchvision": "torchvision.models", "timm": "timm"}
 _BUILT_IN = re.compile(r"(cifar[-_]?)?(resnet|preresnet)[-_]?(\d+)")

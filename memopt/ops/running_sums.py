@@ -6,6 +6,7 @@ import functools
 import torch
 
 from ..ir import Measured, Op, View
+from .base.kinds import cpu_stands_in
 from .matmul import MM, widens
 
 
@@ -27,7 +28,8 @@ def _product(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor, adds
 
 def _workspace(op: Op, measured: Measured) -> int:
     left, _, total = op.operands
-    rounded = 0 if _is_direct(left, total) else total.numel * left.dtype.itemsize + total.nbytes
+    direct = cpu_stands_in.get() or _is_direct(left, total)
+    rounded = 0 if direct else total.numel * left.dtype.itemsize + total.nbytes
     return MM.workspace(op, measured) + rounded
 
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from .records import Findings, Side
 from .trace import CATEGORIES, Trace
 
-FORMAT, VERSION = "memopt-report", 1
-_fields: Any = functools.cache(typing.get_type_hints)
+FORMAT, VERSION = "memopt-report", 2
+_SINCE_2 = ("job", "argument")  # fields that format 1 lacks. They come last, and have defaults
 
 
 class _Setting(NamedTuple):
@@ -26,45 +26,56 @@ class _Setting(NamedTuple):
     budget: Any
 
 
+@functools.cache
+def _fields(kind: Any, version: int) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind)
+    return {name: each for name, each in hints.items() if version > 1 or name not in _SINCE_2}
+
+
 def render(report: Findings) -> str:
-    data = {"format": FORMAT, "version": VERSION} | _plain(report)
+    """A report that was loaded from format 1 is saved in it."""
+    version = 1 if report.job is None else VERSION
+    data = {"format": FORMAT, "version": version} | _plain(report, version)
     # The budget may be any kind of number, such as NumPy's.
     return json.dumps(data, default=lambda n: int(n) if isinstance(n, Integral) else float(n))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, version: int) -> Any:
     """`value` with its records as dicts."""
     if type(value) is tuple:
-        return list(map(_plain, value))
+        return [_plain(each, version) for each in value]
     if not (isinstance(value, tuple) or is_dataclass(value)):
         return value
-    data = {name: _plain(getattr(value, name)) for name in _fields(type(value))}
+    kind: Any = type(value)
+    data = {name: _plain(getattr(value, name), version) for name in _fields(kind, version)}
     if isinstance(value, Side):  # for other programs, which would have to work these out
         data |= {"predicted_bytes": value.predicted_bytes, "categories": value.categories}
         data["peak_step"] = value.trace.peak_step
     return data
 
 
-def read(kind: Any, value: Any, where: str) -> Any:
+def read(kind: Any, value: Any, where: str, version: int = VERSION) -> Any:
     """`value` as the annotated `kind`: a record, a tuple, a dict, an optional or a plain value."""
     if kind in (str, bool, int, float):
         exact = type(value) is kind or (kind, type(value)) == (float, int)
-        _require(exact and (type(value) is not int or abs(value) < 2**63), where)
+        _require(exact and (kind in (str, bool) or abs(value) < 2**63), where)  # nor is it NaN
         return value
     if kind is Any:
         return value
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else read(parts[0], value, where)
+        return None if value is None else read(parts[0], value, where, version)
     _require(isinstance(value, list if origin is tuple else dict), where)
     if origin is tuple:
-        return tuple(read(parts[0], each, f"{where}[{n}]") for n, each in enumerate(value))
+        items = enumerate(value)
+        return tuple(read(parts[0], each, f"{where}[{n}]", version) for n, each in items)
     if origin is dict:
         return {key: read(parts[1], each, f"{where}.{key}") for key, each in value.items()}
-    fields = _fields(kind)
+    fields = _fields(kind, version)
     if missing := [name for name in fields if name not in value]:
         raise ValueError(f"{where} lacks {missing[0]!r}")
-    return kind(*(read(each, value[name], f"{where}.{name}") for name, each in fields.items()))
+    found = (read(each, value[name], f"{where}.{name}", version) for name, each in fields.items())
+    return kind(*found)
 
 
 def check(report: Findings) -> None:

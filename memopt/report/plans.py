@@ -1,22 +1,22 @@
 """Turn the driver's forecast of a call into a report's records."""
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
 from .. import api, ir
+from ..driver.dry import DryCap, DryManager
 from ..driver.examples import Example
 from ..driver.forecast import Forecast
-from ..ops.transfers import SENDING
-from .records import Decision, Tradeoff
+from ..driver.install import installed
+from .deeds import Deed, deeds
+from .records import Decision
+from .request import Request
 from .subject import Subject
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Lifetime, Step, Trace, short_name
-
-# Each point of the curve is a simulation of the whole step. Below the chosen plan the curve ends
-# after this many simulated steps, as a 1202-layer network would otherwise take minutes more.
-_CURVE_STEPS = 600_000
 
 
 class _Part(NamedTuple):
@@ -30,18 +30,54 @@ class _Part(NamedTuple):
 class Planning:
     """Optimizes the subject's model. On fake tensors it can be read, but not run."""
 
-    def __init__(self, subject: Subject, options: Mapping[str, Any], measure: bool) -> None:
-        """With `measure`, library calls are run to find their workspaces."""
-        self.subject, model = subject, subject.model
+    def __init__(
+        self, subject: Subject, request: Request, measure: bool, state_share: float = 0.0
+    ) -> None:
+        """With `measure`, library calls are run to find their workspaces.
+
+        Under a cap, the optimizer has `state_share` bytes of state for each that it trains.
+        """
+        self.subject, model, target = subject, subject.model, request.target
         self.numbers = {path: number for number, (path, _) in enumerate(model.named_modules())}
+        forward = installed(api.optimize(model, **request.options))
+        assert forward is not None and forward.manager is not None
+        options, self.cap = forward.manager.options, None
+        if request.memory is not None:
+            nbytes = target.bytes_of(request.memory)
+            self.cap = DryCap(model, nbytes, target.device, subject.training, state_share)
+            self.cap.host_is_known = target.named is None
+        self._manager = DryManager(options, measure, self.cap, request.accumulate > 1)
+        forward.manager = self._manager
+        self.accumulates = self.cap is not None or request.accumulate > 1
+        if (named := target.named) is not None:
+            triton = named.triton and options.kernels != "torch"
+            self._manager.price_as(target.device, dataclasses.replace(named, triton=triton))
+        self.plan()
+
+    def plan(self) -> None:
+        """For the inputs that the subject has now."""
+        subject = self.subject
         example = Example(subject.args, subject.kwargs, "this input")
         faking = None if subject.fake_mode is None else subject.faking
-        api.optimize(model, **options)
         with torch.set_grad_enabled(subject.training):
-            self.forecast = Forecast(model, example, measure, faking)
+            self.forecast = Forecast(subject.model, self._manager, example, faking)
+        if self.cap is not None:
+            self.cap.stepped()
+
+    @property
+    def dropped_bytes(self) -> int:
+        """Of the peak: what goes if the caller keeps only the loss."""
+        if len(plans := self.forecast.plans) != 1:
+            return 0
+        tangents = plans[0].schedule.program.tangents.values()
+        return plans[0].outputs_share * any(not view.shape for view in tangents)
+
+    @property
+    def parked_bytes(self) -> int:
+        return sum(plan.schedule.parked_bytes for plan in self.forecast.plans)
 
     def notes(self) -> Iterator[str]:
-        if error := self.forecast.shortfall:
+        if self.cap is None and (error := self.forecast.shortfall):
             yield f"{error} This report shows that plan."
         if (count := len(self.forecast.plans)) > 1:
             yield (
@@ -53,7 +89,10 @@ class Planning:
         parts = [
             _Part(each.schedule, each.buffers, each.arena_bytes) for each in self.forecast.plans
         ]
-        trace = self._joined(parts)
+        trace = self._joined(parts, self.accumulates)
+        if held := self.forecast.held_bytes:
+            earlier = Lifetime(0, held, 0, len(trace.steps), GRADIENTS)
+            trace = dataclasses.replace(trace, tensors=(*trace.tensors, earlier))
         # What the plan holds besides, such as its copies of small inputs, is no step's tensor.
         rest = max(0, self.forecast.peak_bytes - trace.peak)
         steps = tuple(step._replace(unused=step.unused + rest) for step in trace.steps)
@@ -62,8 +101,11 @@ class Planning:
     def rough_eager_trace(self) -> Trace:
         return self._joined([_Part(schedule) for schedule in self.forecast.eager_schedules()])
 
-    def _joined(self, parts: Sequence[_Part]) -> Trace:
-        """Each graph's forward in turn, then their backwards in reverse."""
+    def _joined(self, parts: Sequence[_Part], accumulates: bool = False) -> Trace:
+        """Each graph's forward in turn, then their backwards in reverse.
+
+        Where a step `accumulates`, a gradient is added to an earlier one, and does not stay.
+        """
         ends = [part.schedule.boundary + 1 for part in parts]
         order = [(n, now) for n, end in enumerate(ends) for now in range(end)]
         boundary = len(order)
@@ -82,7 +124,7 @@ class Planning:
                     continue
                 category, home = _category(life, schedule), homes.get(life)
                 start, stop = places[n, life.start], places[n, max(life.start, life.stop - 1)] + 1
-                if category == GRADIENTS:
+                if category == GRADIENTS and not accumulates:
                     stop = len(order)
                 where = (home.key, home.offset) if home else ()
                 indices[life] = len(tensors)
@@ -101,49 +143,20 @@ class Planning:
 
     def decisions(self) -> tuple[Decision, ...]:
         """What memopt does otherwise than eager: one row for all that are alike, largest first."""
-        alike: dict[tuple[str, str, str], list[ir.Instruction]] = defaultdict(list)
+        alike: dict[tuple[str, str, str], list[Deed]] = defaultdict(list)
         for plan in self.forecast.plans:
-            for step in plan.schedule.instructions:
-                if verdict := _verdict(step):
-                    alike[verdict[0], short_name(step.op.name), verdict[1]].append(step)
+            for deed in deeds(plan.schedule):
+                alike[deed.action, deed.what, deed.why].append(deed)
         rows = []
-        for key, steps in alike.items():
-            nbytes = sum(storage.nbytes for step in steps for storage in step.writes)
-            modules = tuple(self.numbers.get(step.op.origin.path, 0) for step in steps)
-            rows.append(Decision(*key, nbytes, modules))
+        for key, each in alike.items():
+            modules = tuple(self.numbers.get(deed.origin.path, 0) for deed in each)
+            rows.append(Decision(*key, sum(deed.nbytes for deed in each), modules))
         for reason, (filename, line) in self.forecast.eager.items():
             rows.append(Decision("eager", f"{filename}:{line}", reason, 0, ()))
         return tuple(sorted(rows, key=lambda row: (row.action, -row.nbytes)))
-
-    def tradeoffs(self) -> list[Tradeoff]:
-        """The plans that other budgets would choose."""
-        peak, seconds = self.forecast.peak_bytes, self.forecast.seconds or 1.0
-        length = sum(len(plan.schedule.instructions) for plan in self.forecast.plans)
-        found, steps_left = {Tradeoff(peak, 1.0, True)}, _CURVE_STEPS
-        for nbytes, time in self.forecast.alternatives():
-            found.add(Tradeoff(int(nbytes), time / seconds, False))
-            if (steps_left := steps_left - length * (nbytes < peak)) <= 0:
-                break
-        return sorted(found)
 
 
 def _category(life: ir.Lifetime, schedule: ir.Schedule) -> str:
     if life.role in ("result", "output"):
         return GRADIENTS if life.role == "result" else OUTPUTS
     return SAVED if life.start < schedule.boundary < life.stop - 1 else TEMPORARIES
-
-
-def _verdict(step: ir.Instruction) -> tuple[str, str] | None:
-    """What was done to this step, and why."""
-    op = step.op
-    if step.recomputed and op.checkpointed:
-        return "recomputed", "it is inside the model's own checkpoint"
-    if step.recomputed:
-        return "recomputed", "keeping it would raise the peak"
-    if op.kind is SENDING.start:
-        return "offloaded", "it waits in host memory until backward needs it"
-    if op.form is ir.Form.KERNEL or op.fused:
-        if any(life.overwrites for life in step.writes.values()):
-            return "fused", "one kernel, which overwrites an input at its last use"
-        return "fused", "one kernel, which stores no intermediate result"
-    return None

@@ -2,50 +2,65 @@
 
 import functools
 import math
+import reprlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import api, module_state
+from ..activity import doing
 from ..compat.profiler import profiling
-from ..errors import BadInput, MemoptWarning
-from . import meter, optimizers, records
+from ..errors import BadInput, MemoptWarning, setting, worded
+from ..sizes import format_bytes
+from . import curve, meter, records, verdict
+from .job import Loop
 from .optimizers import OptimizerLike
 from .plans import Planning
-from .recorder import record_step
-from .records import Side
+from .recorder import holding_outputs, record_call
+from .records import Job, Side
 from .report import Report
-from .request import NeedsData, Request, Resize, describe
+from .request import NeedsData, Request, describe
 from .subject import Subject, storage_bytes
 from .trace import Trace
 
 _COPIED_WEIGHT_BYTES = 256 << 20  # above this, weights that a step only reads are shared
+_QUICK_CURVE = curve.USUAL_EFFORT // 12  # where the user waits for a verdict
 
 
 def profile(
     model: nn.Module,
-    input_size: int | Sequence[int] | Sequence[Sequence[int]] | None = None,
+    input_size: Any = None,
     *,
     optimizer: OptimizerLike | None = None,
-    measure: bool = True,
+    measure: bool | None = None,
+    card: str | None = None,
+    accumulate: int = 1,
     **options: Any,
 ) -> Report:
-    """Report on one step, eager beside memopt. The model is left as it was.
+    """Report on one step and on the whole job, eager beside memopt. The model is left as it was.
 
-    Takes the arguments of `optimize`, and:
+    Takes the arguments of `optimize`. With `memory` or `card`, the report says whether the job
+    fits, and needs no GPU.
 
     Args:
         optimizer: An optimizer, or a class or function that makes one, whose state is counted.
         measure: Whether to run real steps. With False the report is all prediction, and works for
-            a batch that does not fit, or a model on the meta device.
+            a batch that does not fit, or a model on the meta device. By default it is True, unless
+            `memory` or `card` is given.
+        card: The GPU to plan for, such as "A100", if it is not the one in hand.
+        accumulate: The micro-batches in each step of the optimizer.
     """
-    if not isinstance(measure, bool):
-        raise TypeError(f"measure must be True or False; got {measure!r}")
-    request = Request(model, input_size, **options)
-    return Profiler(request, optimizer, measure).report(type(request.model).__name__)
+    if not isinstance(measure, bool | None):
+        raise TypeError(f"measure must be True or False; got {reprlib.repr(measure)}")
+    if card is not None and options.get("budget") is None and options.get("memory") is None:
+        options["memory"] = "auto"
+    request = Request(model, input_size, card=card, accumulate=accumulate, **options)
+    effort = _QUICK_CURVE if request.whole_job else curve.USUAL_EFFORT
+    profiler = Profiler(request, optimizer, measure, curve_effort=effort)
+    return profiler.report(type(request.model).__name__)
 
 
 class Profiler:
@@ -53,52 +68,102 @@ class Profiler:
         self,
         request: Request,
         optimizer: OptimizerLike | None,
-        measure: bool,
+        measure: bool | None,
         announce: Callable[[str], None] = lambda stage: None,
+        curve_effort: int = curve.USUAL_EFFORT,
     ) -> None:
-        if measure and request.on_meta:
-            raise BadInput("A model on the meta device cannot be run. Pass measure=False")
-        if measure and request.device.type != "cuda" and profiling():
+        self.notes: list[str] = []
+        if request.whole_job or request.target.named:
+            self.notes += ["A job under a cap, or on a named card, is only predicted."] * bool(
+                measure
+            )
+            measure = False
+        if measure is not False and request.on_meta:
+            raise BadInput(f"A model on the meta device cannot be run. Pass {_no_measuring()}")
+        if measure is not False and request.device.type != "cuda" and profiling():
             raise BadInput(
                 "The CPU's peak cannot be measured while PyTorch's profiler runs. Stop that first, "
-                "or pass measure=False"
+                f"or pass {_no_measuring()}"
             )
-        self.request, self.measure, self.announce = request, measure, announce
-        self.optimizer = optimizers.memory_of(optimizer, request.model, request.device)
-        self.notes: list[str] = []
+        self.request, self.measure, self.announce = request, measure is not False, announce
+        self.loop, self.curve_effort = Loop(request, optimizer), curve_effort
 
     def report(self, name: str) -> Report:
         request = self.request
         with request.leaving_the_model(), warnings.catch_warnings():
             warnings.simplefilter("ignore", MemoptWarning)  # the report says the same
-            eager_trace = self._predict_eager()
-            crowded = eager_trace is not None and not self._has_room("Eager", eager_trace.peak)
+            warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+            eager_call = self._predict_eager()
+            crowded = eager_call is not None and not self._has_room("Eager", eager_call.peak)
             eager_figures = None if crowded else self._attempt("Eager", self._measure_eager)
             self.announce("Planning")
             measured = None
             if not crowded or self._plan_has_room():
                 measured = self._attempt("memopt", self._measure_memopt)
             planning, figures = measured or (self._dry_planning, ())
-            eager_trace = eager_trace or self._rough_eager(planning)
+            eager_call = eager_call or self._rough_eager(planning)
+            eager_trace = holding_outputs(eager_call)
             trace = planning.trace() if planning.forecast.plans else eager_trace
-            self.announce("Planning for other budgets")
-            tradeoffs = planning.tradeoffs() if planning.forecast.plans else []
-        subject = planning.subject
-        if isinstance(request.input_size, int):
-            self.notes.append("An int input_size names no batch, so this is for a batch of 2.")
-        if any("rnn" in step.op for step in eager_trace.steps):
-            self.notes.append("What recurrent layers keep for themselves is not predicted.")
+            job, tradeoffs = self._job(planning, eager_call), self._tradeoffs(planning)
         return Report(
             model=name,
-            setting=self._setting(subject, eager_trace),
-            resident=resident_bytes(request, subject, self.optimizer.state),
+            setting=self._setting(planning.subject, eager_trace),
+            resident=self._resident(planning.subject),
             eager=Side(eager_trace, *eager_figures or ()),
             memopt=Side(trace, *figures),
             modules=records.module_rows(request.model, eager_trace, trace),
             decisions=planning.decisions(),
-            tradeoffs=tuple(tradeoffs),
-            notes=(*planning.notes(), *self.notes),
+            tradeoffs=tradeoffs,
+            notes=(*planning.notes(), *self.notes, *self._caveats(eager_trace)),
+            job=job,
         )
+
+    def _job(self, planning: Planning, eager_call: Trace) -> Job:
+        limit = verdict.limit_of(self.request)
+        eager = self.loop.eager(eager_call, planning.subject, limit)
+        ours, host = self.loop.memopt(planning, eager, limit)
+        slowdown = self.loop.slowdown(planning, host) if planning.forecast.plans else None
+        if limit == math.inf:
+            return Job(eager, ours, host, slowdown, None)
+        found = verdict.verdict(self.request, planning, int(limit), eager, ours, host)
+        return Job(eager, ours, host, slowdown, found)
+
+    def _tradeoffs(self, planning: Planning) -> tuple[records.Tradeoff, ...]:
+        if not planning.forecast.plans:
+            return ()
+        if self.curve_effort and not planning.forecast.streams:
+            self.announce("Planning for other budgets")
+        chosen_by = verdict.chosen_by(self.request)
+        return curve.tradeoffs(planning.forecast, chosen_by, self.curve_effort)
+
+    def _resident(self, subject: Subject) -> dict[str, int]:
+        """What is there before the step, and after it."""
+        return {
+            "parameters": storage_bytes(self.request.model.parameters()),
+            "buffers": storage_bytes(self.request.model.buffers()),
+            "inputs": storage_bytes(subject.inputs),
+            "optimizer state": self.loop.optimizer.state,
+        }
+
+    def _caveats(self, eager: Trace) -> Iterator[str]:
+        request, target = self.request, self.request.target
+        if isinstance(request.input_size, int):
+            yield "An int input_size names no batch, so this is for a batch of 2."
+        if any("rnn" in step.op for step in eager.steps):
+            yield "What recurrent layers keep for themselves is not predicted."
+        if request.labelled:
+            yield "The tokens are also given as labels, so that the loss is counted."
+        if self.loop.assumes_adam:
+            yield f"No {setting('optimizer')} was given, so the optimizer is taken to be AdamW."
+        if target.named and request.card is None:
+            other = setting("card")
+            yield f"There is no GPU here, so this is for an {target.name}. {other} names another."
+        if target.is_card and math.inf > verdict.limit_of(request) > target.capacity:
+            auto = worded('memory="auto"', "--memory auto")
+            yield (
+                f"A job can have {format_bytes(target.capacity)} of this card, as CUDA takes some "
+                f"for itself. {auto} asks for that."
+            )
 
     def _predict_eager(self) -> Trace | None:
         try:
@@ -107,11 +172,14 @@ class Profiler:
             return self._attempt("Eager", lambda: self._record(fake=False))
 
     def _record(self, fake: bool) -> Trace:
-        with self.request.running(fake) as subject:
-            model = subject.model
-            attributes = module_state.plain_attributes(model)
-            states = module_state.random_states(model)
-            trace = record_step(subject)
+        return self.request.run(self._record_on, fake)
+
+    def _record_on(self, subject: Subject) -> Trace:
+        model, fake = subject.model, subject.fake_mode is not None
+        attributes = module_state.plain_attributes(model)
+        states = module_state.random_states(model)
+        with doing("following eager's tensors"):
+            trace = record_call(subject, self.loop.on_card)
         # A model that counts its calls, or draws lots, may write to its weights in a later step.
         steady = attributes == module_state.plain_attributes(model)
         large = storage_bytes(model.parameters()) > _COPIED_WEIGHT_BYTES
@@ -132,13 +200,13 @@ class Profiler:
     @functools.cached_property
     def _dry_planning(self) -> Planning:
         try:
-            planning = plan_without_running(self.request)
+            planning = plan_without_running(self.request, self.loop.state_share)
         except RuntimeError as error:
             if not meter.is_out_of_memory(error):
                 raise
             raise BadInput(
                 "The model depends on the values of its tensors, so one forward must run, and "
-                "there is no memory for that. Give a smaller input_size or example"
+                f"there is no memory for that. Give a smaller {setting('input_size')}"
             ) from error
         if planning.subject.fake_mode is None:
             self.notes.append(
@@ -178,11 +246,10 @@ class Profiler:
 
     def _measure_eager(self) -> tuple[Any, ...]:
         self.announce("Measuring eager")
-        with self.request.running(fake=False) as subject:  # fake tensors let some mistakes through
-            return _measured(subject)
+        return self.request.run(_measured, fake=False)  # fake tensors let some mistakes through
 
     def _measure_memopt(self) -> tuple[Planning, tuple[Any, ...]]:
-        planning = Planning(self.request.subject(fake=False), self.request.options, measure=True)
+        planning = Planning(self.request.subject(fake=False), self.request, measure=True)
         self.announce("Measuring memopt")
         return planning, _measured(planning.subject)
 
@@ -193,7 +260,9 @@ class Profiler:
             "mode": "training" if eager.boundary < len(eager.steps) else "inference",
             "inputs": describe(subject),
             "autocast": cast and str(cast).removeprefix("torch."),
-            "device": meter.device_name(subject.device),
+            "device": self.request.target.name,
+            "memory": self.request.memory,
+            "accumulate": self.request.accumulate,
             "torch": str(torch.__version__),
         }
 
@@ -209,20 +278,14 @@ def _measured(subject: Subject) -> tuple[int, int | None, float]:
     return *usage.above(meter.at_rest(subject.device)), seconds
 
 
-def plan_without_running(request: Request, resize: Resize | None = None) -> Planning:
+def _no_measuring() -> str:
+    return worded("measure=False", "--no-measure")
+
+
+def plan_without_running(request: Request, state_share: float) -> Planning:
     """On fake tensors, unless the model needs real ones for its one forward of discovery."""
+    plan = functools.partial(Planning, request=request, measure=False, state_share=state_share)
     try:
-        with request.running(True, resize) as subject:
-            return Planning(subject, request.options, measure=False)
+        return request.run(plan, fake=True)
     except NeedsData:
-        return Planning(request.subject(False, resize), request.options, measure=False)
-
-
-def resident_bytes(request: Request, subject: Subject, optimizer_state: int) -> dict[str, int]:
-    """What is there before the step, and after it."""
-    return {
-        "parameters": storage_bytes(request.model.parameters()),
-        "buffers": storage_bytes(request.model.buffers()),
-        "inputs": storage_bytes(subject.inputs),
-        "optimizer state": optimizer_state,
-    }
+        return request.run(plan, fake=False)

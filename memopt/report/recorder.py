@@ -14,18 +14,21 @@ from torch import nn
 
 from ..compat.autograd import nodes_made, running_node
 from ..compat.operators import TorchDispatchMode, mutates
-from ..compat.tensors import tensor_leaves
+from ..compat.tensors import tensor_leaves, view_base
 from . import workspaces
-from .subject import Subject
+from .subject import Subject, losses
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Lifetime, Step, Trace, short_name
 
+aten = torch.ops.aten
 _ALIVE = -1
+# Backward does these in place, to what is no view, except while a mode such as this one watches.
+_IN_PLACE = (aten.add.Tensor, aten.scatter_add.default, aten.scatter.src, aten.index_add.default)
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, on_card: bool) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.on_card = device, on_card
         self.steps: list[Step] = []
         self.lives: list[Lifetime] = []
         self.overwritten: set[int] = set()  # ids of storages
@@ -72,30 +75,29 @@ class Recorder(TorchDispatchMode):
             if key not in self._alive and (nbytes := storage.nbytes()):
                 watcher = weakref.ref(storage, functools.partial(self._freed, key))
                 self._alive[key] = len(self.lives), watcher
-                nbytes += -nbytes % 512 if self.device.type == "cuda" else 0
+                nbytes += -nbytes % 512 if self.on_card else 0
                 self.lives.append(Lifetime(module, nbytes, now, _ALIVE, TEMPORARIES))
-        if node is not None and op is torch.ops.aten.add.Tensor:
-            self._sums += [(now, index) for index in self._indices(inputs[:1])]
-        workspace = workspaces.estimate(op, args, results) if new else 0
+        if node is not None and op in _IN_PLACE and view_base(inputs[0]) is inputs[0]:
+            self._sums += [(now, index) for index in self.indices(inputs[:1])]
+        workspace = workspaces.estimate(op, args, results, self.on_card) if new else 0
         self.steps.append(Step(short_name(op.overloadpacket.__name__), module, workspace))
 
     def _storages(self, tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
         here = (t for t in tensors if t.layout == torch.strided and t.device == self.device)
         return {id(storage): storage for storage in (t.untyped_storage() for t in here)}
 
-    def _indices(self, tensors: Iterable[torch.Tensor]) -> list[int]:
+    def indices(self, tensors: Iterable[torch.Tensor]) -> list[int]:
         return [self._alive[key][0] for key in self._storages(tensors) if key in self._alive]
 
     def _freed(self, key: int, _: object) -> None:
         index, _ = self._alive.pop(key)
         self.lives[index] = self.lives[index]._replace(stop=len(self.steps))
 
-    def trace(self, boundary: int, named: Mapping[str, Iterable[torch.Tensor]]) -> Trace:
-        """`named` gives the category of tensors that are still alive."""
+    def trace(self, boundary: int, named: Mapping[str, Iterable[int]]) -> Trace:
+        """`named` gives the category of some lifetimes, by their indices."""
         steps = tuple(self.steps) or (Step("return", 0),)
-        categories = {i: name for name, each in named.items() for i in self._indices(each)}
+        categories = {i: name for name, each in named.items() for i in each}
         stops = [len(steps) if t.stop == _ALIVE else t.stop for t in self.lives]
-        # Autograd sums gradients in place, except while a dispatch mode such as this one watches.
         for now, index in self._sums:
             stops[index] -= stops[index] == now + 1
         lives = []
@@ -106,13 +108,19 @@ class Recorder(TorchDispatchMode):
 
 
 def record_step(subject: Subject) -> Trace:
-    """Run one eager step. This uses the subject up."""
-    recorder = Recorder(subject.device)
+    """Run one eager step, whose outputs are held to its end. This uses the subject up."""
+    return holding_outputs(record_call(subject, subject.device.type == "cuda"))
+
+
+def record_call(subject: Subject, on_card: bool) -> Trace:
+    """As `record_step`, but beside a loss the other outputs are let go before backward."""
+    recorder = Recorder(subject.device, on_card)
     for number, module in enumerate(subject.model.modules()):
         recorder.follow(module, number)
     with subject.faking(), recorder:
         outputs = subject.forward()
-        boundary = len(recorder.steps)
+        boundary, returned = len(recorder.steps), recorder.indices(outputs)
+        outputs = losses(outputs) or outputs
         subject.backward(outputs)
     weights = enumerate(subject.model.parameters())
     subject.only_read = {
@@ -120,4 +128,10 @@ def record_step(subject: Subject) -> Trace:
     }
     leaves = (*subject.model.parameters(), *subject.inputs)
     gradients = [leaf.grad for leaf in leaves if leaf.is_leaf and leaf.grad is not None]
-    return recorder.trace(boundary, {OUTPUTS: outputs, GRADIENTS: gradients})
+    return recorder.trace(boundary, {OUTPUTS: returned, GRADIENTS: recorder.indices(gradients)})
+
+
+def holding_outputs(trace: Trace) -> Trace:
+    end = len(trace.steps)
+    lives = (t._replace(stop=end) if t.category == OUTPUTS else t for t in trace.tensors)
+    return Trace(trace.steps, tuple(lives), trace.boundary)

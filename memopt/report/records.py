@@ -41,8 +41,11 @@ class ModuleRow(NamedTuple):
     memopt_at_peak: int
 
 
+ACTIONS = ("eager", "tiled", "sliced", "deferred", "recomputed", "streamed", "offloaded", "fused")
+
+
 class Decision(NamedTuple):
-    action: str  # "fused", "recomputed", "offloaded" or "eager"
+    action: str  # one of ACTIONS
     what: str
     why: str
     nbytes: int  # of the results
@@ -53,6 +56,37 @@ class Tradeoff(NamedTuple):
     nbytes: int
     time: float  # modelled, as a ratio to the chosen plan's
     chosen: bool
+    argument: str = ""  # of `optimize`, that selects it: `budget="6GiB"`
+
+
+class Parts(NamedTuple):
+    """The bytes of a whole job in one place. They add up to its peak."""
+
+    weights: int
+    gradients: int
+    optimizer_state: int
+    activations: int  # what a step needs beyond the gradients, with its batch
+    optimizer_step: int  # what the optimizer's temporaries need beyond that
+    allocator: int  # reserved around the tensors, and libraries' lasting workspaces
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+class Verdict(NamedTuple):
+    memory_bytes: int
+    eager_fits: bool
+    fits: bool
+    advice: str  # the line to paste if it fits, and else what would
+
+
+class Job(NamedTuple):
+    eager: Parts
+    memopt: Parts
+    host: Parts  # what memopt keeps there
+    slowdown: float | None  # memopt's time for a step over eager's, modelled
+    verdict: Verdict | None  # if there is a `memory` or a card to hold it to
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,6 +102,7 @@ class Findings:
     decisions: tuple[Decision, ...]
     tradeoffs: tuple[Tradeoff, ...]
     notes: tuple[str, ...]
+    job: Job | None = None  # reports of format 1 have none
 
 
 def module_rows(model: nn.Module, eager: Trace, ours: Trace) -> tuple[ModuleRow, ...]:

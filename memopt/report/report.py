@@ -18,8 +18,13 @@ MOST_BYTES = 256 << 20  # of JSON to load
 class Report(Findings):
     """What `profile` found. It prints as tables, and shows in a notebook as its HTML page.
 
-    `eager`, `memopt`, `resident`, `modules`, `decisions` and `notes` are public.
+    `eager`, `memopt`, `resident`, `modules`, `decisions`, `notes`, `job` and `fits` are public.
     """
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the job fits with memopt. None unless it was given `memory` or a card."""
+        return self.job.verdict.fits if self.job and self.job.verdict else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .html page, .json data that `load` reads, or a .dot diagram, all or nothing."""
@@ -51,7 +56,7 @@ class Report(Findings):
                 f"{name} was saved by a newer memopt (format {version}). Upgrade memopt"
             )
         try:
-            report = json_form.read(Report, data, "report")
+            report = json_form.read(Report, data, "report", version)
             json_form.check(report)
         except ValueError as error:
             raise ValueError(f"{name} is damaged: {printable(error)}") from None

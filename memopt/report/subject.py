@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..compat.fake import FakeTensorMode
+from ..compat.prediction import KeepingValues
 from ..compat.subclasses import is_packed_weight, is_wrapper, parts
 from ..compat.tensors import map_tensors, tensor_leaves
 from ..errors import BadInput
@@ -33,9 +34,14 @@ class Subject:
     def inputs(self) -> list[torch.Tensor]:
         return tensor_leaves((self.args, self.kwargs))
 
-    def faking(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
         """Where the tensors are fake, new ones are made so too."""
-        return self.fake_mode or contextlib.nullcontext()
+        if self.fake_mode is None:
+            yield
+            return
+        with self.fake_mode, KeepingValues(self.inputs):
+            yield
 
     def forward(self) -> list[torch.Tensor]:
         try:
@@ -45,9 +51,8 @@ class Subject:
             torch.clear_autocast_cache()  # as leaving the caller's `autocast` would
 
     def backward(self, outputs: list[torch.Tensor]) -> None:
-        """From the scalar outputs, presumably losses, or else from all."""
-        roots = [output for output in outputs if output.requires_grad]
-        roots = [root for root in roots if root.dim() == 0] or roots
+        """From the losses, or else from all."""
+        roots = losses(outputs) or [output for output in outputs if output.requires_grad]
         if not roots:
             return
         with torch.autocast(self.device.type, enabled=False), torch.enable_grad():
@@ -60,6 +65,11 @@ class Subject:
         finally:
             for tensor in (*self.model.parameters(), *self.inputs):
                 tensor.grad = None
+
+
+def losses(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Presumably: the scalars that have a backward."""
+    return [output for output in outputs if output.requires_grad and output.dim() == 0]
 
 
 def storage_bytes(tensors: Iterable[torch.Tensor]) -> int:

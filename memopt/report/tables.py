@@ -2,10 +2,16 @@
 
 from typing import NamedTuple
 
-from ..sizes import format_bytes
+from ..sizes import format_bytes, format_needed
 from ..terminal import printable
-from .records import Findings, by_type
+from .records import ACTIONS, Findings, Job, by_type
 from .trace import CATEGORIES, Trace
+
+_PARTS = (
+    *("weights", "gradients", "optimizer state", "activations"),
+    *("optimizer's temporaries", "allocator's gaps"),
+)
+_ALWAYS_LISTED = 4
 
 
 class Table(NamedTuple):
@@ -19,6 +25,8 @@ def title(report: Findings) -> str:
     parts = [report.model, setting["mode"], setting["inputs"]]
     parts += [f"{setting['autocast']} autocast"] * bool(setting["autocast"])
     parts += [f"budget {setting['budget']}"] * (setting["budget"] is not None)
+    parts += [f"memory {setting['memory']}"] if setting.get("memory") else []
+    parts += [f"{calls} micro-batches"] if (calls := setting.get("accumulate", 1)) != 1 else []
     return printable(f"{', '.join(parts)}, on {setting['device']}")
 
 
@@ -59,6 +67,43 @@ def categories(report: Findings) -> Table:
     return Table(("At the predicted peak", "eager", "memopt"), rows, "<>>")
 
 
+def whole_job(report: Findings) -> Table:
+    """A report of format 1 has only what was there at the step's peak."""
+    if (job := report.job) is None:
+        return categories(report)
+    header = ["The whole job", "eager", "memopt", *["and on the host"] * bool(job.host.total)]
+    places = (job.eager, job.memopt, job.host)[: len(header) - 1]
+    rows = [
+        (name, *map(format_bytes, sizes))
+        for name, *sizes in zip(_PARTS, *places)
+        if any(sizes) or name not in _PARTS[_ALWAYS_LISTED:]
+    ]
+    rows.append(("total", *(format_needed(each.total) for each in places)))
+    return Table(tuple(header), rows, "<>>>"[: len(header)])
+
+
+def verdict(job: Job) -> list[str]:
+    """Sentences. The last is the line to paste, or else says what would fit."""
+    if (found := job.verdict) is None:
+        return []
+    memory = format_bytes(found.memory_bytes)
+    needs = f"It needs {format_needed(job.eager.total)}."
+    eager = (
+        f"eager fits in {memory}."
+        if found.eager_fits
+        else f"eager does not fit in {memory}. {needs}"
+    )
+    if not found.fits:
+        return [eager, f"memopt does not fit in {memory}.", found.advice]
+    host = f", with {format_needed(job.host.total)} on the host" * bool(job.host.total)
+    pace = (
+        f" Expect a step to take about {job.slowdown:.2g} times eager's time."
+        if job.slowdown
+        else ""
+    )
+    return [eager, f"memopt fits in {memory}{host}.{pace}", found.advice]
+
+
 def module_types(report: Findings, limit: int) -> Table:
     rows = [
         _compared(row.type, row.eager_at_peak, row.memopt_at_peak)[:3]
@@ -84,7 +129,7 @@ def tensors_at_peak(report: Findings, side: str, trace: Trace, limit: int | None
 def decisions(report: Findings, limit: int | None = None) -> Table:
     """`limit` is for each action. What ran eagerly is always listed in full."""
     rows: list[tuple[str, ...]] = []
-    for action in ("eager", "recomputed", "offloaded", "fused"):
+    for action in ACTIONS:
         found = [each for each in report.decisions if each.action == action]
         for each in found[: None if action == "eager" else limit]:
             figures = (str(len(each.modules)), format_bytes(each.nbytes))

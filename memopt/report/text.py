@@ -18,6 +18,8 @@ def _sections(report: Findings) -> list[tables.Table]:
         tables.tensors_at_peak(report, "memopt", report.memopt.trace, 3),
         tables.decisions(report, 2),
     ]
+    if report.job and report.job.verdict:  # the user asked about the job, and not about tensors
+        sections = [tables.step(report), tables.decisions(report, 1), tables.whole_job(report)]
     return [
         section._replace(rows=[tuple(map(printable, row)) for row in section.rows])
         for section in sections
@@ -26,6 +28,8 @@ def _sections(report: Findings) -> list[tables.Table]:
 
 
 def _footer(report: Findings) -> list[str]:
+    if report.job and (verdict := tables.verdict(report.job)):
+        return [printable(line) for line in (*report.notes, *[""] * bool(report.notes), *verdict)]
     sides = (("Eager", report.eager), ("memopt", report.memopt))
     peaks = [f"{name} peaks at {tables.peak_place(report, side.trace)}." for name, side in sides]
     return [printable(line) for line in (*peaks, *report.notes)]

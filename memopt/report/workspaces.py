@@ -15,13 +15,13 @@ from ..compat.operators import runs_on_onednn
 aten = torch.ops.aten
 
 
-def estimate(op: Any, args: Sequence[Any], results: Sequence[Tensor]) -> int:
+def estimate(op: Any, args: Sequence[Any], results: Sequence[Tensor], on_card: bool) -> int:
     if op is aten.convolution.default:
-        return _convolution(args[0], args[1], results[0], args[3:9], backward=False)
+        return _convolution(args[0], args[1], results[0], args[3:9], on_card, backward=False)
     if op is aten.convolution_backward.default:
-        return _convolution(args[1], args[2], args[0], args[4:10], backward=True)
+        return _convolution(args[1], args[2], args[0], args[4:10], on_card, backward=True)
     name = op.overloadpacket.__name__
-    if name.startswith("_scaled_dot_product") and name.endswith("backward") and args[1].is_cuda:
+    if name.startswith("_scaled_dot_product") and name.endswith("backward") and on_card:
         return 4 * args[1].numel()  # the query's gradient is summed in float32
     if name == "_transformer_encoder_layer_fwd":  # a whole layer: attention, then its hidden units
         return args[0].nbytes * max(5, 1 + len(args[14]) // args[1])
@@ -31,13 +31,18 @@ def estimate(op: Any, args: Sequence[Any], results: Sequence[Tensor]) -> int:
 
 
 def _convolution(
-    image: Tensor, weight: Tensor, result: Tensor, settings: Sequence[Any], backward: bool
+    image: Tensor,
+    weight: Tensor,
+    result: Tensor,
+    settings: Sequence[Any],
+    on_card: bool,
+    backward: bool,
 ) -> int:
     """`settings` are the stride, padding, dilation, transposed, output padding and groups."""
     taps = weight.shape[2:].numel()
     depthwise = settings[-1] > 1 and weight.shape[1] == 1
     channels_first = image.is_contiguous() and result.is_contiguous()
-    if image.is_cuda:  # cuDNN's tensor-core kernels work on channels-last copies of the operands
+    if on_card:  # cuDNN's tensor-core kernels work on channels-last copies of the operands
         plain_product = taps == 1 and not backward
         copies = channels_first and not (depthwise or plain_product)
         return image.nbytes + weight.nbytes + result.nbytes if copies else 0

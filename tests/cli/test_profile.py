@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+import re
 import shlex
 import sys
 
 import pytest
 
 import memopt
-from memopt.cli import catalog, profile
+from memopt.cli import catalog, pretrained, profile
 
 
 @pytest.fixture
@@ -125,6 +126,77 @@ def test_models_by_name(name, kind, side):
     ],
 )
 def test_a_mistake_gets_one_line(run, line, message):
+    status, out, err = run(line)
+    assert status in (1, 2) and not out
+    assert message in err and err[:-1].isprintable()
+
+
+@pytest.fixture
+def configs(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "vocab_size": 512}
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path / "llama")
+    transformers.ViTConfig(**sizes, image_size=32).save_pretrained(tmp_path / "vit")
+    bert = transformers.BertConfig(**sizes, architectures=["BertForSequenceClassification"])
+    bert.save_pretrained(tmp_path / "bert")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "odd").mkdir()
+    (tmp_path / "odd" / "config.json").write_text('{"model_type": "\\u001b[2J"}')
+
+
+def test_it_says_whether_a_model_fits_from_its_config(run, configs, tmp_path):
+    line = "hf:llama --input-size 4,64 --lora 8 --optimizer adamw --card 4090 --memory"
+    status, out, err = run(f"{line} 20GiB --json r.json")
+    assert status == 0 and "Planning" in err and "does not fit" not in out
+    assert out.endswith('memopt.optimize(model, memory="20GiB", device="cuda")\n')
+    job = memopt.Report.load(tmp_path / "r.json").job
+    adapters = 8 * (4 * (64 + 64) + 3 * (64 + 128)) * 2
+    assert (job.eager.gradients, job.memopt.optimizer_state) == (adapters, 2 * adapters)
+
+    status, out, _ = run(f"{line} 1KiB")
+    assert status == 0 and "memopt does not fit" in out and "would fit with --memory" in out
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "shapes"),
+    [
+        ("llama", None, {"input_ids": (4, 2048), "attention_mask": (4, 2048), "labels": (4, 2048)}),
+        ("bert", (9,), {"input_ids": (1, 9), "attention_mask": (1, 9), "labels": (1,)}),
+        ("vit", None, {"pixel_values": (32, 3, 32, 32), "labels": (32,)}),
+    ],
+)
+def test_a_config_gives_a_model_without_weights_and_its_batch(
+    configs, tmp_path, name, shape, shapes
+):
+    model = pretrained.build(str(tmp_path / name), None)
+    assert all(each.is_meta and each.itemsize == 2 for each in model.parameters())
+    assert {k: x.shape for k, x in pretrained.batch_for(model, shape, True).items()} == shapes
+
+
+def test_it_finds_the_largest_batch(run):
+    status, out, _ = run("profiled_nets:small --input-size 32 --memory 1GiB --largest batch")
+    ours, eager = map(int, re.findall(r"is (\d+)", out))
+    assert status == 0 and min(ours, eager) > 1000 and out.endswith("memopt.optimize(model)\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("hf:", "Give hf:NAME_OR_FOLDER"),
+        ("hf:empty", "has no config.json"),
+        ("hf:./no/such/folder", "or a folder with a config.json"),
+        ("hf:odd", "that transformers knows"),
+        ("hf:llama --input-size 8,3,32,32", "ROWS,LENGTH"),
+        ("hf:llama --card B9000", "T4, L4"),
+        ("hf:llama --lora 0", "positive count"),
+        ("hf:llama --memory lots", "memory must be"),
+        ("hf:llama --memory 8G --budget 0.5", "not both"),
+        ("hf:llama --largest batch --html r", "no report to save"),
+        ("profiled_nets:small --lora 4", "no linear layer"),
+    ],
+)
+def test_a_mistake_about_a_job_gets_one_line(run, configs, line, message):
     status, out, err = run(line)
     assert status in (1, 2) and not out
     assert message in err and err[:-1].isprintable()

@@ -38,6 +38,16 @@ def mlp_fixture(device):
     return mlp().to(device)
 
 
+@pytest.fixture
+def llama():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 2048}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=2, use_cache=False
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
 @pytest.fixture(scope="session")
 def hostile_name():
     return '</script><img src=x onerror="injected=1">[/bold]\\$title'

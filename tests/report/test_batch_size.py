@@ -6,23 +6,69 @@ from unittest import mock
 
 import pytest
 import torch
+from memory import peak_bytes
 from torch import nn
 
 import memopt
+from memopt.driver import graph
 from memopt.report.batch_size import largest_within
 
 
-def total_bytes(model, batch, **options):
-    report = memopt.profile(model, (batch, 64), budget="min", measure=False, **options)
-    return sum(report.resident.values()) + report.memopt.predicted_bytes
+class Residual(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.LayerNorm(64), nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
+
+    def forward(self, x):
+        return x + super().forward(x)
 
 
-def test_the_batch_fits_and_the_next_does_not(mlp):
-    mlp.cpu()
-    batch = memopt.max_batch_size(mlp, (1, 64), memory="2MiB", optimizer=torch.optim.AdamW)
-    sizes = [total_bytes(mlp, n, optimizer=torch.optim.AdamW) for n in (batch, batch + 1)]
-    assert sizes[0] <= 2 << 20 < sizes[1]
-    assert "forward" not in vars(mlp)
+def loop_peak(model, batch):
+    """Of two steps of a usual loop, with all that it holds."""
+
+    def loop():
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            out = model(torch.randn(batch, 64))
+            nn.functional.cross_entropy(out, torch.zeros(batch, dtype=torch.long)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return peak_bytes(loop, torch.device("cpu")) + sum(p.nbytes for p in model.parameters())
+
+
+def test_the_answers_fit_the_default_loop_and_fill_most_of_it():
+    model, memory = nn.Sequential(*(Residual() for _ in range(6))), 16 << 20
+    batch = memopt.max_batch_size(model, (1, 64), memory=memory)
+    assert "forward" not in vars(model) and f"{batch}" == repr(int(batch))
+    assert 0.8 * memory < loop_peak(model, batch.eager) <= memory
+    memopt.optimize(model, (batch, 64))
+    assert 0.7 * memory < loop_peak(model, batch) <= memory and batch > batch.eager
+
+
+def test_one_capture_serves_the_whole_search(mlp):
+    with mock.patch.object(graph, "trace", wraps=graph.trace) as trace:
+        batch = memopt.max_batch_size(mlp.cpu(), (1, 64), memory="2MiB", budget="min")
+    assert trace.call_count == 1
+
+    def total(rows):
+        options = {"budget": "min", "measure": False, "optimizer": torch.optim.AdamW}
+        loss = 2 * rows * 64 * 4
+        return memopt.profile(mlp, (rows, 64), **options).job.memopt.total + loss
+
+    assert total(batch) <= 2 << 20 < total(batch + 1)
+
+
+def test_the_length_is_searched_in_round_numbers(llama):
+    found = memopt.max_batch_size(llama, (2, 8), memory="24MiB", dim=1, device="cpu")
+    assert found % 32 == 0 and found > found.eager > 0
+    job = memopt.profile(llama, (2, found.eager), memory="24MiB", device="cpu").job
+    assert 0.6 * (24 << 20) < job.eager.total <= 24 << 20
+
+
+@pytest.mark.parametrize(("dim", "message"), [(2, "No input has a dimension 2"), (-1, "dim is 0")])
+def test_bad_dim(mlp, dim, message):
+    with pytest.raises(ValueError, match=message):
+        memopt.max_batch_size(mlp, (8, 64), memory="1GiB", dim=dim)
 
 
 def test_more_memory_than_the_machine_has(device):
@@ -115,7 +161,7 @@ def test_the_batch_trains_under_that_cap(convnet, device):
     total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + cap) / total)
     try:
-        memopt.optimize(convnet, (batch, 3, 64, 64), budget="min")
+        memopt.optimize(convnet, (batch, 3, 64, 64))
         for _ in range(3):
             x = torch.empty(batch, 3, 64, 64, device=device, memory_format=torch.channels_last)
             convnet(x.normal_()).square().mean().backward()

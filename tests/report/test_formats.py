@@ -43,7 +43,7 @@ def test_rich_prints_it_in_a_narrow_terminal(report):
 def test_json_comes_back_equal(report, tmp_path):
     report.save(tmp_path / "r.json")
     data = json.loads((tmp_path / "r.json").read_text())
-    assert (data["format"], data["version"]) == ("memopt-report", 1)
+    assert (data["format"], data["version"]) == ("memopt-report", 2)
     assert data["eager"]["predicted_bytes"] == sum(data["eager"]["categories"].values())
     assert memopt.Report.load(tmp_path / "r.json") == report
 
@@ -55,7 +55,7 @@ def test_json_comes_back_equal(report, tmp_path):
         ("[]", "not a memopt report"),
         pytest.param("[" * 100_000, "not a memopt report", id="nested"),
         ('{"format": "other", "version": 1}', "not a memopt report"),
-        ('{"format": "memopt-report", "version": 2}', "newer memopt"),
+        ('{"format": "memopt-report", "version": 3}', "newer memopt"),
         ('{"format": "memopt-report", "version": 1}', "damaged"),
     ],
 )

@@ -1,12 +1,16 @@
 """Parts that many operators' kinds have in common."""
 
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from typing import Any
 
 from ...ir import Form, Measured, Op, OpKind, Place, Places, View, views_in
 from ...kernels import launch
 
 Access = Callable[[Op, View, Place], Places | None]
+
+# True while a graph that was captured on the CPU is planned for a card that is not there.
+cpu_stands_in = ContextVar("cpu_stands_in", default=False)
 
 
 def leading(count: int, summed: Collection[int] = (), least_rank: int = 0) -> Access:
@@ -32,7 +36,8 @@ def measured_or(estimate: Callable[[Op], int]) -> Callable[[Op, Measured], int]:
 
 
 def on_cuda(op: Op) -> bool:
-    return op.operands[0].device.type == "cuda"
+    """For its price and its workspace."""
+    return op.operands[0].device.type == "cuda" or cpu_stands_in.get()
 
 
 def kernel_kind(build: Callable[..., launch.Kernel], **fields: Any) -> OpKind:

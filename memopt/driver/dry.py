@@ -1,0 +1,107 @@
+"""A cap and a manager that decide as those of `optimize` do, but move no weight."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..capture.sizes import Given
+from ..errors import BudgetError
+from ..host.residence import Residence
+from ..plan.machine import Machine
+from ..runtime import whole_blocks
+from .call import Call
+from .cap import Cap
+from .graph import Graph
+from .manager import Manager
+from .options import Options
+from .runner import Runner
+from .variants import Variants
+
+_AMPLE_HOST_BYTES = 1 << 40
+
+
+class _Unmoved(Residence):
+    def _place(self, weight: torch.Tensor, on_host: bool) -> bool:
+        self.weights[weight].on_host = on_host
+        return True
+
+
+class DryCap(Cap):
+    host_is_known = True  # not for a card in another machine
+
+    def __init__(
+        self, model: nn.Module, nbytes: int, device: torch.device, trains: bool, state_share: float
+    ) -> None:
+        """The optimizer will make `state_share` bytes of state for each that it trains."""
+        super().__init__(model, nbytes, device)
+        self.residence, self.state_share = _Unmoved(), state_share
+        self.residence.trains = trains
+        self.settle()
+        self._count_state(at_least_as_assumed=True)
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        yield
+
+    def _check_host(self, leaving: Sequence[torch.Tensor]) -> None:
+        """The report says what the host needs."""
+
+    def host_room(self) -> int:
+        return super().host_room() if self.host_is_known else _AMPLE_HOST_BYTES
+
+    def expect(self, peak_bytes: int, loose_bytes: int) -> None:
+        super().expect(peak_bytes, loose_bytes)
+        whole_blocks.release(self)  # the allocator keeps its settings
+
+    def _outline(self, weights: Sequence[torch.Tensor]) -> Hashable:
+        return self.streams, self.residence.resized
+
+    def stepped(self) -> None:
+        """Plans are made before the first step shows that the state is smaller than was assumed."""
+        self._count_state(at_least_as_assumed=False)
+
+    def _count_state(self, at_least_as_assumed: bool) -> None:
+        known = self.residence
+        for weight, entry in known.weights.items():
+            assumed = known.state_bytes(weight)
+            found = int(self.state_share * known.gradient_bytes(weight))
+            entry.state_bytes = max(found, assumed * at_least_as_assumed)
+            known.resized += entry.state_bytes != assumed
+        self.settle()
+
+
+class DryManager(Manager):
+    def __init__(
+        self, options: Options, may_run: bool, cap: DryCap | None, accumulates: bool
+    ) -> None:
+        """If it `accumulates`, its plans are for a call that finds gradients from earlier ones."""
+        super().__init__(options, may_run, cap)
+        self.accumulates = accumulates
+
+    def price_as(self, device: torch.device, machine: Machine) -> None:
+        self._machines[device] = machine
+
+    def start_over(self) -> None:
+        """The next call is planned for its own sizes, even if an earlier one's graph serves it."""
+        self._forget_plans()
+
+    def begin(self, module: nn.Module | None, arguments: Any) -> Call:
+        call = super().begin(module, arguments)
+        call.capped |= self.accumulates
+        return call
+
+    def make(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call.may_run = True  # the model is a copy
+        return super().make(call, function, args, kwargs)
+
+    def outgrow(self, error: BudgetError) -> None:
+        """Have the weights stream. If they do already, raise a CapError."""
+        assert self.cap is not None
+        self._outgrow(self.cap, error)
+
+    def _runner(self, graph: Graph, given: Given, call: Call) -> Runner | str:
+        self.variants.setdefault(graph, Variants(graph)).can_be_open = False
+        return super()._runner(graph, given, call)
