@@ -20,10 +20,11 @@ lint: .venv-test/ready
 	.venv-test/bin/lint-imports
 
 bench: .venv-bench/ready
-	.venv-bench/bin/python -m pytest bench/test_models.py $(ARGS)
+	.venv-bench/bin/python -m pytest bench/test_models.py bench/test_loops.py $(ARGS)
 
+EXTRAS_demo = [demo]
 EXTRAS_test = [test]
-EXTRAS_bench = [bench]
+EXTRAS_bench = [bench,peers]
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*

@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from bench import contenders
+from bench import contenders, methods
+from bench.jobs import LOOPS
 from bench.workloads import MAIN, OPTIMIZE_NET, RECIPES, Recipe
 
 GROUPS = {
@@ -16,6 +17,8 @@ _BUDGETS = ["memopt", "memopt@1.0", "memopt@0.5", "memopt@0.25", "memopt@min"]
 _POLICIES = ["unshared@1.0", "keyed@1.0", "unshared@0.5", "keyed@0.5"]
 _EXTRAS = {
     "resnet50": [*_POLICIES, "offload@0.25", "compile@0.2"],
+    "densenet121": ["reduce-overhead"],
+    "efficientnet_b0": ["reduce-overhead"],
     "vit_b_16": ["memopt@0.15", "offload@0.15", "offload@min", "compile@0.2"],
     "gpt2": ["memopt@0.4", "compile@0.2"],
 }
@@ -42,11 +45,11 @@ class Case(NamedTuple):
 
     def usual_contenders(self) -> list[str]:
         if self.workload in OPTIMIZE_NET:
-            return ["eager", "memopt", "memopt@min"]
+            return ["eager", "reduce-overhead", "memopt", "memopt@min"]
         if self.inference:
             return ["eager", "compile", "memopt", "memopt@0.5", "memopt@0.25"]
         if self.batch:
-            return ["eager", "checkpoint", "memopt"]
+            return ["eager", "checkpoint", "reduce-overhead", "memopt"]
         return _PEERS + _BUDGETS + _EXTRAS.get(self.workload, [])
 
 
@@ -58,16 +61,32 @@ class Pair(NamedTuple):
         return f"{self.case}-{self.contender}"
 
 
+def _chosen(chosen: str | None, usual: list[str]) -> list[str]:
+    """In a list with commas, "NAME*" stands for those of the usual contenders that start so."""
+    found = []
+    for item in chosen.split(",") if chosen else usual:
+        found += [c for c in usual if c.startswith(item[:-1])] if item.endswith("*") else [item]
+    return found
+
+
+def loop_pairs(loops: str, chosen: str | None) -> list[Pair]:
+    """Each loop's peers come first, since memopt's numbers are checked against theirs."""
+    found = []
+    for name in LOOPS if loops == "all" else loops.split(","):
+        if name not in LOOPS:
+            raise ValueError(f"unknown loop {name!r}; give all, or some of {', '.join(LOOPS)}")
+        usual = LOOPS[name].methods.split()
+        found += [Pair(name, each) for each in sorted(_chosen(chosen, usual), key=methods.is_ours)]
+    return list(dict.fromkeys(found))
+
+
 def pairs(cases: str, chosen: str | None) -> list[Pair]:
     """From lists with commas. torch.compile comes last, as it is by far the slowest to warm up."""
     found = []
     for case in (each for item in cases.split(",") for each in GROUPS.get(item, [item])):
         usual = Case.parse(case).usual_contenders()
-        items = chosen.split(",") if chosen else usual
-        for item in items:
-            # "NAME*" stands for those of the case's usual contenders that start so.
-            named = [c for c in usual if c.startswith(item[:-1])] if item.endswith("*") else [item]
-            found += [Pair(case, contender) for contender in named]
+        found += [Pair(case, contender) for contender in _chosen(chosen, usual)]
     return sorted(
-        dict.fromkeys(found), key=lambda pair: contenders.parse(pair.contender)[0] == "compile"
+        dict.fromkeys(found),
+        key=lambda pair: contenders.parse(pair.contender)[0] in contenders.COMPILERS,
     )

@@ -1,9 +1,12 @@
 """The ways of running a model that are compared. Each is NAME or NAME@BUDGET."""
 
+import contextlib
 import functools
+import importlib.metadata
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -15,7 +18,8 @@ MEMOPT_OPTIONS: dict[str, dict[str, Any]] = {
     "unshared": {"sharing": "none"},
     "offload": {"offload": True},
 }
-NAMES = ("eager", "checkpoint", "compile", *MEMOPT_OPTIONS)
+COMPILERS = ("compile", "reduce-overhead")
+NAMES = ("eager", "checkpoint", *COMPILERS, *MEMOPT_OPTIONS)
 
 
 def parse(contender: str) -> tuple[str, float | str | None]:
@@ -24,7 +28,7 @@ def parse(contender: str) -> tuple[str, float | str | None]:
         raise ValueError(f"unknown contender {contender!r}; choose from {', '.join(NAMES)}")
     if not budget or (budget == "min" and name in MEMOPT_OPTIONS):
         return name, budget or None
-    takes_budget = name == "compile" or name in MEMOPT_OPTIONS
+    takes_budget = name in COMPILERS or name in MEMOPT_OPTIONS
     if not (takes_budget and budget.replace(".", "", 1).isdigit() and 0 < float(budget) <= 1):
         raise ValueError(
             f"bad budget in {contender!r}: compile takes a fraction in (0, 1], and "
@@ -45,6 +49,35 @@ def checkpoint_blocks(model: nn.Module, class_names: Collection[str]) -> None:
             vars(module)["forward"] = functools.partial(_checkpointed, module.forward)
 
 
+def compile_model(model: nn.Module, cuda_graphs: bool, budget: float = 1.0) -> None:
+    """This also changes settings of the whole process."""
+    from torch._functorch import config
+
+    config.activation_memory_budget = budget
+    # Compile backward before the first forward, not while its activations fill the card.
+    config.force_non_lazy_backward_lowering = True
+    model.compile(mode="reduce-overhead" if cuda_graphs else None)
+
+
+def expand_segments(device: torch.device) -> None:
+    """Give a peer the allocator's setting that reserves least."""
+    if device.type == "cuda":
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
+def segments_expand(device: torch.device) -> bool:
+    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
+    return any(segment["is_expandable"] for segment in segments)
+
+
+def versions(*others: str) -> dict[str, str]:
+    found = {"torch": str(torch.__version__), "memopt": memopt.__version__}
+    for name in ("triton", *others):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
 def apply(
     contender: str,
     model: nn.Module,
@@ -52,17 +85,12 @@ def apply(
     kwargs: Mapping[str, Any],
     blocks: Collection[str],
 ) -> None:
-    """Change the model in place. `compile` also changes settings of the whole process."""
+    """Change the model in place."""
     name, budget = parse(contender)
     if name == "checkpoint":
         checkpoint_blocks(model, blocks)
-    elif name == "compile":
-        from torch._functorch import config
-
-        config.activation_memory_budget = float(budget or 1)
-        # Compile backward before the first forward, not while its activations fill the card.
-        config.force_non_lazy_backward_lowering = True
-        model.compile()
+    elif name in COMPILERS:
+        compile_model(model, name == "reduce-overhead", float(budget or 1))
     elif name in MEMOPT_OPTIONS:
         options = MEMOPT_OPTIONS[name]
         memopt.optimize(model, example_inputs=args, example_kwargs=kwargs, budget=budget, **options)

@@ -1,7 +1,11 @@
-"""`make demo`: train a ResNet-50 with and without memopt, and compare what was measured."""
+"""`make demo`: train a ResNet-50 with and without memopt, and compare what was measured.
+
+On a GPU it then fine-tunes a language model under a cap that is smaller than the weights.
+"""
 
 import copy
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,9 +13,19 @@ import torch.nn.functional as F
 from torch import nn
 
 import memopt
+from bench import verdicts
+from bench.cases import Pair
 from bench.contenders import checkpoint_blocks
+from bench.jobs import LOOPS
+from bench.loop import LoopTrial
+from bench.pool import alone
+from bench.rows import Row
+from memopt import host_memory
 from memopt.report import meter
 from memopt.sizes import format_bytes
+
+_FINE_TUNE_HOST_BYTES = 12 << 30  # weights, gradients and AdamW's state take 8.2 GiB
+_FINE_TUNE_SECONDS = 900
 
 
 class Result(NamedTuple):
@@ -90,10 +104,11 @@ def distance(gradients: torch.Tensor, reference: torch.Tensor) -> float:
     return float((gradients - reference).norm() / reference.norm())
 
 
-def show(eager: Result, ours: Result) -> None:
-    def row(name: str, left: str, right: str, ratio: float | None = None) -> None:
-        print(f"{name:22}{left:>14}{right:>14}{'' if ratio is None else f'{ratio:9.2f}x'}")
+def row(name: str, left: str, right: str, ratio: float | None = None) -> None:
+    print(f"{name:22}{left:>14}{right:>14}{'' if ratio is None else f'{ratio:9.2f}x'}")
 
+
+def show(eager: Result, ours: Result) -> None:
     print()
     row("", "eager", "memopt")
     for name, before, after in zip(("step memory", "reserved"), eager.usage, ours.usage):
@@ -105,9 +120,7 @@ def show(eager: Result, ours: Result) -> None:
         row(f"loss at step {index + 1}", f"{eager.losses[index]:.4f}", f"{ours.losses[index]:.4f}")
 
 
-def main() -> None:
-    torch.manual_seed(0)
-    job = Job()
+def train_resnet(job: Job) -> None:
     precision = "bf16 autocast" if job.mixed else "float32"
     print(f"ResNet-50, batch {job.batch}, {precision}, on {meter.device_name(job.device)}")
     initial = resnet50().to(job.device, memory_format=job.layout)  # type: ignore[call-overload]
@@ -127,8 +140,50 @@ def main() -> None:
     errors = [distance(each.gradients, exact) for each in (eager, ours)]
     print(f"{'gradient error':22}{errors[0]:14.1e}{errors[1]:14.1e}   against float64")
     print(f"\nThe two gradients differ by {distance(ours.gradients, eager.gradients):.1e}.")
-    if job.device.type == "cpu":
+
+
+def fine_tune(device: torch.device, method: str) -> list[str]:
+    """Run the loop eagerly and under the method's cap. Returns what went wrong under the cap."""
+    print(f"\n{LOOPS['demo'].title}, with AdamW and random weights")
+    rows = []
+    for each, words in (("eager", "eagerly"), (method, f'with memory="{method[4:]}"')):
+        print(f"Fine-tuning {words} ...", flush=True)
+        pair = Pair("demo", each)
+        figures = alone(LoopTrial, pair, device, cold=False, limit=_FINE_TUNE_SECONDS)
+        rows.append(pair._asdict() | {"kind": "loop"} | figures)
+        if "error" in figures:
+            print(f"  It stopped: {figures['error']}")
+    lines: dict[str, Callable[[Row], str]] = {
+        "weights": lambda each: format_bytes(each["weight_bytes"]),
+        "all that was reserved": lambda each: format_bytes(each["reserved_bytes"]),
+        "step time": lambda each: f"{each['seconds'] * 1e3:.0f} ms",
+        "first loss": lambda each: f"{each['losses'][0]:.4f}",
+        "last loss": lambda each: f"{each['losses'][-1]:.4f}",
+    }
+    print()
+    row("", "eager", "memopt")
+    for name, read in lines.items():
+        left, right = ("-" if "error" in each else read(each) for each in rows)
+        row(name, left, right)
+    eager, ours = rows
+    return verdicts.faults(ours, None if "error" in eager else eager)
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    job = Job()
+    device, has_bf16 = job.device, job.mixed
+    train_resnet(job)
+    del job
+    meter.at_rest(device)  # leaves the card to the language model
+    if device.type == "cpu":
         print("The fused kernels need a GPU. On a CPU memopt saves memory, and may cost time.")
+        print("With a GPU, this demo also fine-tunes a language model under a cap.")
+    elif not has_bf16 or host_memory.available() < _FINE_TUNE_HOST_BYTES:
+        needed = format_bytes(_FINE_TUNE_HOST_BYTES)
+        print(f"\nFine-tuning is left out: it needs bf16 on the card, and {needed} on the host.")
+    elif faults := fine_tune(device, LOOPS["demo"].methods.split()[-1]):
+        raise SystemExit(f"Fine-tuning under the cap failed: {'; '.join(faults)}")
 
 
 if __name__ == "__main__":

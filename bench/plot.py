@@ -14,6 +14,7 @@ _STYLES = {  # label, colour, marker
     "eager": ("eager", "#333333", "s"),
     "checkpoint": ("checkpoint on every block", "#009e73", "^"),
     "compile": ("torch.compile, across budgets", "#e69f00", "D"),
+    "reduce-overhead": ("torch.compile, reduce-overhead", "#d55e00", "P"),
     "memopt": ("memopt, across budgets", "#0072b2", "o"),
 }
 _COLUMNS = 4
@@ -48,7 +49,7 @@ def draw(results: Results, path: Path) -> None:
     figure.legend(
         handles=list(legend.values()),
         loc="outside upper center",
-        ncols=4,
+        ncols=5,
         frameon=False,
         fontsize=9,
     )

@@ -1,21 +1,33 @@
-"""Warm trials up side by side, a wave at a time, so that each can then be timed on an idle card."""
+"""Give each trial a process of its own, since allocators and compilers keep state.
+
+Trials of one step warm up side by side, a wave at a time, and are then timed on an idle card.
+"""
 
 import functools
 import multiprocessing
 import os
 import re
+import tempfile
 import time
-from collections.abc import Sequence
-from multiprocessing.connection import wait
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 
 from bench.cases import Pair
-from bench.trial import Failure, serve
+from bench.rows import Row
+from bench.trial import Trial
 
 _GIB = 1 << 30
 _ANSWER_SECONDS = 300
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+
+MakeTrial = Callable[[Pair, torch.device], Any]  # its `first()` starts the row
+
+
+class Failure(Exception):
+    """Why a pair has no figures."""
 
 
 @functools.cache
@@ -23,16 +35,42 @@ def _context() -> Any:
     """Workers are forked from a process that has done the slow imports, and never touched CUDA."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bench.trial", "torchvision"])
+    context.set_forkserver_preload(["bench.pool", "torchvision"])
     return context
 
 
+def _serve(
+    make: Callable[[], Any], compile_threads: int, caches: str | None, pipe: Connection
+) -> None:
+    """Start the trial, and then answer calls of its methods by name, until killed."""
+    from torch._inductor import config
+
+    config.compile_threads = compile_threads
+    if caches is not None:
+        os.environ.update({name: os.path.join(caches, name) for name in _CACHES})
+    try:
+        trial = make()
+        if isinstance(trial, Trial) and trial.device.type == "cuda":
+            torch.set_num_threads(1)  # OpenMP's threads spin while they wait, on the others' cores
+        pipe.send(trial.first())
+        while True:
+            pipe.send(getattr(trial, pipe.recv())())
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        pipe.send(Failure(f"{type(error).__name__}: {cause}"))
+
+
 class Worker:
-    def __init__(self, pair: Pair, device: torch.device, compile_threads: int) -> None:
+    def __init__(
+        self, kind: MakeTrial, pair: Pair, device: torch.device, compile_threads: int, cold: bool
+    ) -> None:
+        """A `cold` one starts with the compilers' caches empty."""
         context = _context()
         self.pair, self.started = pair, time.monotonic()
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(pair, device, compile_threads, theirs))
+        self.caches = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        make, caches = functools.partial(kind, pair, device), self.caches.name if cold else None
+        self.process = context.Process(target=_serve, args=(make, compile_threads, caches, theirs))
         self.process.start()
         theirs.close()
         self.warm: dict[str, Any] | Failure | None = None
@@ -52,6 +90,17 @@ class Worker:
     def stop(self) -> None:
         self.process.kill()
         self.process.join()
+        self.caches.cleanup()
+
+
+def alone(kind: MakeTrial, pair: Pair, device: torch.device, cold: bool, limit: float) -> Row:
+    """The figures of a trial that has the machine to itself, or else its error."""
+    worker = Worker(kind, pair, device, len(os.sched_getaffinity(0)), cold)
+    try:
+        answer = worker.receive(limit)
+    finally:
+        worker.stop()
+    return {"error": str(answer)} if isinstance(answer, Failure) else answer
 
 
 def _may_be_crowding(warm: object) -> bool:
@@ -63,10 +112,15 @@ def _may_be_crowding(warm: object) -> bool:
 
 class Pool:
     def __init__(
-        self, pairs: Sequence[Pair], device: torch.device, jobs: int | None, limit: float
+        self,
+        pairs: Sequence[Pair],
+        device: torch.device,
+        jobs: int | None,
+        limit: float,
+        cold: bool,
     ) -> None:
         """`limit` is the seconds that one warm-up may take."""
-        self.pending, self.device, self.limit = list(pairs), device, limit
+        self.pending, self.device, self.limit, self.cold = list(pairs), device, limit, cold
         self.cores = len(os.sched_getaffinity(0))
         room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // (4 * _GIB)
         if device.type == "cuda":
@@ -90,7 +144,8 @@ class Pool:
         queue, running = list(pairs), list[Worker]()
         while queue or running:
             while queue and len(running) < jobs:
-                worker = Worker(queue.pop(0), self.device, max(1, 2 * self.cores // jobs))
+                threads = max(1, 2 * self.cores // jobs)
+                worker = Worker(Trial, queue.pop(0), self.device, threads, self.cold)
                 self.workers[worker.pair] = worker
                 running.append(worker)
             ready = wait([worker.pipe for worker in running], timeout=1)

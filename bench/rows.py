@@ -1,12 +1,19 @@
-"""The file of measurements: one row for each card, case and contender."""
+"""The file of measurements: one row for each card, case and contender.
+
+Version 1 had only rows of single steps. Version 2 adds those of whole loops.
+"""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "memopt-bench", 1
+FORMAT, VERSION = "memopt-bench", 2
 Row = dict[str, Any]
+
+
+def is_loop(row: Row) -> bool:
+    return row.get("kind") == "loop"
 
 
 def load(path: Path) -> list[Row]:

@@ -1,10 +1,10 @@
-"""Markdown tables from the rows of one card."""
+"""Markdown tables from one card's rows of single steps."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from bench import contenders
+from bench import contenders, verdicts
 from bench.cases import Case
-from bench.rows import Row
+from bench.rows import Row, is_loop
 from bench.workloads import OPTIMIZE_NET, RECIPES
 
 Results = dict[str, dict[str, Row]]  # by case, then by contender
@@ -29,9 +29,18 @@ def results_of(rows: Iterable[Row]) -> Results:
         return workload, case.batch or 0, case.inference, contenders.NAMES.index(name), -looseness
 
     results: Results = {}
-    for row in sorted(rows, key=place):
+    for row in sorted((row for row in rows if not is_loop(row)), key=place):
         results.setdefault(row["case"], {})[row["contender"]] = row
-    return {case: each for case, each in results.items() if "eager" in with_figures(each)}
+    return {case: judged(each) for case, each in results.items() if verdicts.reference(each)}
+
+
+def judged(rows: dict[str, Row]) -> dict[str, Row]:
+    """One case's rows. Each that has a fault gets it as its error."""
+    base = verdicts.reference(rows)
+    found = {name: "; ".join(verdicts.faults(row, base)) for name, row in rows.items()}
+    return {
+        name: row | {"error": found[name]} if found[name] else row for name, row in rows.items()
+    }
 
 
 def with_figures(rows: dict[str, Row]) -> dict[str, Row]:
@@ -42,7 +51,7 @@ def ratios(row: Row, eager: Row) -> tuple[float, float]:
     return row["allocated_bytes"] / eager["allocated_bytes"], row["seconds"] / eager["seconds"]
 
 
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> str:
     """Nothing, if there are no rows. The first `left` columns are text."""
     body = list(rows)
     rule = ["---"] * left + ["---:"] * (len(header) - left)
@@ -54,11 +63,20 @@ def _mib(nbytes: int | None) -> str:
     return "-" if nbytes is None else f"{nbytes / 2**20:.0f}"
 
 
+def failure(row: Row) -> str:
+    words = {
+        "BudgetError": "too small",
+        "CapError": "too small",
+        "OutOfMemoryError": "does not fit",
+    }
+    return words.get(row["error"].partition(":")[0], "failed")
+
+
 def _cell(row: Row | None, eager: Row) -> str:
     if row is None:
         return "-"
     if "error" in row:
-        return "too small" if row["error"].startswith("BudgetError") else "no result"
+        return failure(row)
     return "{:.2f} / {:.2f}".format(*ratios(row, eager))
 
 
@@ -68,7 +86,8 @@ def summary(results: Results, inference: bool) -> str:
         for name, rows in results.items()
         if (case := Case.parse(name)).inference == inference and case.workload not in OPTIMIZE_NET
     }
-    usual = Case("densenet121", None, inference).usual_contenders()[1:]
+    usual = Case("convnext_tiny", None, inference).usual_contenders()[1:]
+    usual.insert(usual.index("memopt"), "reduce-overhead")
     columns = [name for name in usual if any(name in rows for rows in cases.values())]
     lines = []
     for name, rows in cases.items():
@@ -76,24 +95,61 @@ def summary(results: Results, inference: bool) -> str:
         figures = f"{_mib(eager['allocated_bytes'])}, {eager['seconds'] * 1e3:.1f}"
         cells = (_cell(rows.get(column), eager) for column in columns)
         lines.append([name.removesuffix("/inference"), eager["batch"], figures, *cells])
-    return _markdown(["workload", "batch", "eager MiB, ms", *columns], lines)
+    return markdown(["workload", "batch", "eager MiB, ms", *columns], lines)
 
 
 def losses(results: Results) -> str:
-    """Every memopt row that is slower or larger than eager's, or that a peer beats on both."""
-    lines = []
-    for case, rows in results.items():
-        found = {name: ratios(row, rows["eager"]) for name, row in with_figures(rows).items()}
-        peers = [name for name in found if name.startswith(("checkpoint", "compile"))]
-        for name, (memory, time) in found.items():
-            if not name.startswith("memopt"):
-                continue
-            faults = ["slower than eager"] * (time > 1) + ["larger than eager"] * (memory > 1)
-            better = (p for p in peers if found[p][0] <= memory and found[p][1] <= time)
-            faults += [f"{peer} is smaller and faster" for peer in better]
-            if faults:
-                lines.append([case, name, "; ".join(faults), _cell(rows[name], rows["eager"])])
-    return _markdown(["case", "contender", "how it loses", "memory / time"], lines, left=3)
+    lines = [
+        [case, *each] for case, rows in results.items() for each in _losses(with_figures(rows))
+    ]
+    return markdown(["case", "contender", "how it loses", "memory / time"], lines, left=3)
+
+
+def _losses(rows: dict[str, Row]) -> Iterator[tuple[str, str, str]]:
+    """Each of memopt's rows that loses to eager or a peer, and each peer that none can match."""
+    eager = rows["eager"]
+    found = {name: ratios(row, eager) for name, row in rows.items()}
+    ours = [name for name, row in rows.items() if verdicts.is_ours(row)]
+    peers = [name for name in rows if name not in (*ours, "eager")]
+    for name in ours:
+        (memory, time), row = found[name], rows[name]
+        faults = ["slower than eager"] * (time > 1) + ["larger than eager"] * (memory > 1)
+        if (row["reserved_bytes"] or 0) > (eager["reserved_bytes"] or 0):
+            faults.append("reserves more than eager")
+        if (share := verdicts.share_of_budget(row, eager)) > 1:
+            faults.append(f"{share - 1:.1%} above its budget")
+        better = (p for p in peers if found[p][0] <= memory and found[p][1] <= time)
+        faults += [f"{peer} is smaller and faster" for peer in better]
+        if faults:
+            yield name, "; ".join(faults), _cell(row, eager)
+    for peer in peers if ours else ():
+        for index, word in enumerate(("smaller", "faster")):
+            best = min(ours, key=lambda name: found[name][index])
+            if found[peer][index] < found[best][index]:
+                theirs = f"{peer} ({_cell(rows[peer], eager)})"
+                yield (
+                    best,
+                    f"{theirs} is {word} than all of memopt's rows",
+                    _cell(rows[best], eager),
+                )
+
+
+def headline(results: Results) -> str:
+    """For the README."""
+    titles = {"resnet50": "ResNet-50", "vit_b_16": "ViT-B/16", "gpt2": "GPT-2"}
+    columns = {
+        "memopt": "memopt",
+        "memopt@0.25": "memopt, `budget=0.25`",
+        "compile@0.5": "`torch.compile`, memory budget 0.5",
+        "checkpoint": "Checkpointing",
+    }
+    lines = [
+        [f"{title}, batch {rows['eager']['batch']}"]
+        + [_cell(rows.get(name), rows["eager"]) for name in columns]
+        for case, title in titles.items()
+        if (rows := results.get(case))
+    ]
+    return markdown(["Step memory / time, as ratios to eager", *columns.values()], lines)
 
 
 def sharing(results: Results) -> str:
@@ -107,7 +163,7 @@ def sharing(results: Results) -> str:
                     ms = f"{row['seconds'] * 1e3:.1f}"
                     lines.append([case, budget[1:] or "default", policy, *sizes, ms])
     header = ["case", "budget", "sharing", "allocated MiB", "reserved MiB", "ms"]
-    return _markdown(header, lines, left=3)
+    return markdown(header, lines, left=3)
 
 
 def offload(results: Results) -> str:
@@ -116,7 +172,7 @@ def offload(results: Results) -> str:
         for budget in (n.removeprefix("offload") for n in rows if n.startswith("offload")):
             pair = (_cell(rows.get(name + budget), rows["eager"]) for name in ("memopt", "offload"))
             lines.append([case, budget[1:] or "default", *pair])
-    return _markdown(["case", "budget", "without", "with offload"], lines, left=2)
+    return markdown(["case", "budget", "without", "with offload"], lines, left=2)
 
 
 def optimize_net(results: Results) -> str:
@@ -133,7 +189,19 @@ def optimize_net(results: Results) -> str:
             saved = (f"{1 - total / base:.0%}" for base in bases)
             lines.append([name, contender, eager["batch"], _mib(total), *saved, f"{published}%"])
     header = ["case", "contender", "batch", "total MiB", "saved against the sum of all tensors"]
-    return _markdown([*header, "saved against eager", "optimize-net against Torch7"], lines, 2)
+    return markdown([*header, "saved against eager", "optimize-net against Torch7"], lines, 2)
+
+
+def set_up(results: Results) -> str:
+    """Only of rows that had empty caches, and the machine to themselves."""
+    lines = []
+    for case, rows in results.items():
+        found = (row for row in with_figures(rows).values() if row.get("cold"))
+        alone = {row["contender"]: row for row in found if row["warm_ups_at_once"] == 1}
+        times = [alone.get(name, {}).get("setup_seconds") for name in ("memopt", "compile")]
+        if any(times):
+            lines.append([case, *("-" if each is None else f"{each:.0f}" for each in times)])
+    return markdown(["case", "memopt, s", "compile, s"], lines)
 
 
 def details(results: Results) -> str:
@@ -145,32 +213,47 @@ def details(results: Results) -> str:
             times = f"{row['seconds'] * 1e3:.1f}", f"{spread:.0%}", f"{row['setup_seconds']:.0f}"
             lines.append([case, name, *sizes, *times])
     sizes_header = [f"{kind} MiB" for kind in kinds]
-    return _markdown(["case", "contender", *sizes_header, "ms", "spread", "set-up s"], lines, 2)
+    return markdown(["case", "contender", *sizes_header, "ms", "spread", "set-up s"], lines, 2)
 
 
 def failures(results: Results) -> str:
     failed = (row for rows in results.values() for row in rows.values() if "error" in row)
     lines = ([row["case"], row["contender"], row["error"].replace("|", "/")] for row in failed)
-    return _markdown(["case", "contender", "why"], lines, left=3)
+    return markdown(["case", "contender", "why"], lines, left=3)
+
+
+def provenance(results: Results) -> str:
+    """Where and when the rows were measured, and in which ways the peers were not at their best."""
+    rows = [row for each in results.values() for row in each.values() if "versions" in row]
+    versions = sorted({f"{name} {v}" for row in rows for name, v in row["versions"].items()})
+    dates = sorted({row["date"] for row in rows})
+    text = f"Measured on {rows[0]['card']} with {', '.join(versions)}, on {' and '.join(dates)}."
+    peers = [
+        row for row in rows if not verdicts.is_ours(row) and "overhead" not in row["contender"]
+    ]
+    if plain := sum(not row.get("expandable_segments") for row in peers):
+        text += f" {'The' if plain == len(peers) else 'Some'} peers had the default allocator."
+    return text
 
 
 def sections(results: Results) -> Iterator[str]:
-    rows = [row for each in results.values() for row in with_figures(each).values()]
-    versions = sorted({f"{name} {v}" for row in rows for name, v in row["versions"].items()})
-    dates = sorted({row["date"] for row in rows})
     yield (
-        f"Measured on {rows[0]['card']} with {', '.join(versions)}, on {' and '.join(dates)}. A "
-        "pair of figures is step memory / step time, as ratios to eager. A dash was not measured."
+        f"{provenance(results)} A pair of figures is step memory / step time, as ratios to eager. "
+        "A dash was not measured."
     )
-    for title, table in {
-        "Training": summary(results, inference=False),
-        "Inference": summary(results, inference=True),
-        "Where memopt loses": losses(results),
-        "What sharing alone saves": sharing(results),
-        "What offload buys": offload(results),
-        "optimize-net's cases": optimize_net(results),
-        "Every row": details(results),
-        "Pairs with no figures": failures(results),
-    }.items():
-        if table:
-            yield f"### {title}\n\n{table}"
+    yield from titled(
+        {
+            "Training": summary(results, inference=False),
+            "Inference": summary(results, inference=True),
+            "Where memopt loses": losses(results),
+            "Pairs that failed": failures(results),
+            "Set-up": set_up(results),
+            "What sharing alone saves": sharing(results),
+            "What offload buys": offload(results),
+            "optimize-net's cases": optimize_net(results),
+        }
+    )
+
+
+def titled(tables: dict[str, str]) -> Iterator[str]:
+    return (f"### {title}\n\n{table}" for title, table in tables.items() if table)

@@ -1,13 +1,14 @@
-"""`copy_` and `extract` against plain PyTorch.
+"""`copy_` and `extract` against what a careful user would write in plain PyTorch.
 
 Each case times memopt and its peers in alternation, from the call until the GPU is idle. The
 medians, their ratios and the card are in each benchmark's `extra_info`, and `-s` prints them.
 
-pytest -s bench/test_devices.py -k pool   # only memopt's threads; small, without a GPU
+pytest -s bench/test_devices.py -k extract   # this part also runs without a GPU, at toy sizes
 """
 
 import functools
 import gc
+import itertools
 import statistics
 import time
 from unittest import mock
@@ -84,18 +85,19 @@ def images(batch, dtype, where, layout="nchw"):
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("source", ["pinned", "pageable"])
 def test_normalise(benchmark, source, layout):
-    """The peer converts and normalises on the host, in place where it can, and then copies."""
+    """The peer uploads the bytes, and then converts and normalises them in one kernel."""
     src, dst = images(256, U8, source, layout), images(256, F32, "gpu")
-    scale, shift = torch.rand(2, 3, 1, 1)
+    scale, shift = torch.rand(2, 3, 1, 1, device="cuda")
+    numbers = {"scale": scale.tolist(), "shift": shift.tolist()}
 
     def ours():
-        return copy_(dst, src, scale=scale.tolist(), shift=shift.tolist())
+        return copy_(dst, src, non_blocking=True, **numbers)
 
-    def on_the_host():
-        return dst.copy_(src.float().mul_(scale).add_(shift))
+    def on_the_card():
+        return torch.addcmul(shift, src.cuda(non_blocking=True), scale, out=dst)
 
-    torch.testing.assert_close(ours().clone(), on_the_host())
-    compare(benchmark, ours, {"on the host": on_the_host}, rounds=5)
+    torch.testing.assert_close(ours().clone(), on_the_card())
+    compare(benchmark, ours, {"upload, then addcmul": on_the_card}, rounds=11)
 
 
 def descriptor(name):
@@ -113,23 +115,6 @@ def descriptor(name):
     for narrow, wide in [(1, 16), (16, 32), (32, 64)]:
         layers += [nn.Conv2d(narrow, wide, 3, 2, 1), nn.BatchNorm2d(wide), nn.ReLU()]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 8 * 8, 128))
-
-
-@needs_gpu
-@pytest.mark.parametrize("kind", ["array", "list"])
-@pytest.mark.parametrize("network", ["two_layers", "three_layers"])
-def test_extract(benchmark, network, kind):
-    model = descriptor(network).cuda().eval()
-    patches = np.random.default_rng(0).random((32_768, 1, 64, 64), dtype=np.float32)
-    data = patches if kind == "array" else list(patches)
-
-    @torch.no_grad()
-    def loop():
-        batches = (np.asarray(data[i : i + 128]) for i in range(0, len(data), 128))
-        return torch.cat([model(torch.from_numpy(x).cuda()).cpu() for x in batches])
-
-    np.testing.assert_allclose(extract(model, data), loop(), atol=1e-5)
-    compare(benchmark, lambda: extract(model, data), {"a loop": loop}, rounds=3)
 
 
 class Batches:
@@ -159,7 +144,7 @@ def through_a_loader(model, loader, scale):
     return out.flatten(0, 1).numpy()
 
 
-def extraction_job(kind):
+def extraction_job(kind, network):
     """A model, its data, the batch size and the scale."""
     if kind == "images":
         model = memopt.resnet.build("resnet", "imagenet", 18, n_classes=128)
@@ -167,16 +152,19 @@ def extraction_job(kind):
         pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
         return model, pixels, 32 if CUDA else 4, 1 / 255
     patches = np.random.default_rng(0).random((16_384 if CUDA else 256, 1, 64, 64), np.float32)
-    return descriptor("three_layers"), list(patches) if kind == "list" else patches, 128, None
+    return descriptor(network), list(patches) if kind == "list" else patches, 128, None
 
 
-@pytest.mark.parametrize("kind", ["array", "list", "images"])
-def test_extract_pool(benchmark, kind):
+@pytest.mark.parametrize(
+    ("kind", "network"),
+    [*itertools.product(("array", "list"), ("two_layers", "three_layers")), ("images", "resnet18")],
+)
+def test_extract(benchmark, kind, network):
     """`extract` with its helper threads, against itself without them and against DataLoader.
 
     The loaders' processes are started beforehand, which is not counted.
     """
-    model, data, size, scale = extraction_job(kind)
+    model, data, size, scale = extraction_job(kind, network)
     model = model.to(DEVICE).eval()
 
     def ours():
@@ -238,11 +226,19 @@ def test_copy(benchmark, route, conversion, batch):
     src, dst = images(batch, from_dtype, source, layout), images(batch, to_dtype, target)
     expected = dst.clone().copy_(src)
     assert torch.equal(copy_(dst, src), expected)
+    peers = {"Tensor.copy_": lambda: dst.copy_(src, non_blocking=non_blocking)}
+    # A blocking `Tensor.copy_` converts on the host, which nobody who has measured it would do.
+    if source != "gpu":
+        peers["upload, then convert"] = lambda: dst.copy_(src.cuda(non_blocking=True))
+    elif target != "gpu":
+        peers["convert, then download"] = lambda: dst.copy_(
+            src.to(to_dtype, memory_format=torch.contiguous_format), non_blocking=True
+        )
     medians = compare(
         benchmark,
         lambda: copy_(dst, src, non_blocking=non_blocking),
-        {"Tensor.copy_": lambda: dst.copy_(src, non_blocking=non_blocking)},
+        peers,
         rounds=7 if batch == 128 and route != "gpu>gpu" else 11 if batch == 32 else 25,
     )
-    mine, theirs = medians.values()
-    benchmark.extra_info["within_5_percent_and_15_us"] = mine <= 1.05 * theirs + 15e-6
+    mine, *theirs = medians.values()
+    benchmark.extra_info["times_as_fast_as_the_best_peer"] = min(theirs) / mine

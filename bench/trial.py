@@ -1,11 +1,9 @@
-"""One contender on one case. It has a process to itself, as allocators and compilers keep state."""
+"""One contender on one case: a forward and a backward, with no optimizer."""
 
 import contextlib
-import importlib.metadata
 import math
 import time
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -41,6 +39,11 @@ class Trial:
         self.batch = self.case.batch or (_SMALL_BATCH if small else usual)
         self.size = recipe.small_size if small else recipe.size
         self.mixed = recipe.mixed and not small
+        name = contenders.parse(self.contender)[0]
+        self.ours, self.replays = name in contenders.MEMOPT_OPTIONS, name == "reduce-overhead"
+        # memopt has its own arena, and CUDA graphs their own pool.
+        if not (self.ours or self.replays):
+            contenders.expand_segments(device)
         torch.manual_seed(0)
         self.work = recipe.build(device.type, self.batch, self.size, self.mixed)
         self.work.model.train(not self.case.inference)
@@ -57,6 +60,8 @@ class Trial:
 
     def differentiate(self) -> torch.Tensor:
         work = self.work
+        if self.replays:
+            torch.compiler.cudagraph_mark_step_begin()
         with self.modes():
             loss = work.loss(work.model(*work.args, **work.kwargs))
         if not self.case.inference:
@@ -67,7 +72,8 @@ class Trial:
         self.differentiate()
         self.work.model.zero_grad(set_to_none=True)
 
-    def warm_up(self) -> dict[str, Any]:
+    def first(self) -> dict[str, Any]:
+        """Warm up."""
         work, row = self.work, self._setting()
         if self.contender == "eager":
             row |= self._predict_eager()
@@ -81,12 +87,16 @@ class Trial:
         norms = (p.grad.norm().item() for p in work.model.parameters() if p.grad is not None)
         row["gradient_norm"] = math.hypot(*norms)
         work.model.zero_grad(set_to_none=True)
-        self.step()
-        if contenders.parse(self.contender)[0] in contenders.MEMOPT_OPTIONS:
+        for _ in range(1 + self.replays):  # the second step only records the CUDA graphs
+            self.step()
+        if self.ours:
             status = memopt.status(work.model)
             if status.eager_calls or not status.planned_calls:
                 raise RuntimeError(f"it ran eagerly: {status.eager_calls}")
             row["predicted_bytes"] = status.plans[-1].peak_bytes
+        # Short of memory, cuDNN silently settles on other algorithms, for good.
+        if self.device.type == "cuda" and torch.cuda.memory_stats()["num_ooms"]:
+            raise torch.OutOfMemoryError("the card was full during the warm-up")
         meter.at_rest(self.device)  # leaves the card to the others
         return row
 
@@ -97,7 +107,8 @@ class Trial:
             "size": self.size,
             "precision": "bf16" if self.mixed else "fp32",
             "resident_bytes": sum(tensor.nbytes for tensor in set(tensors)),
-            "versions": {"torch": str(torch.__version__), **_versions("triton", "memopt")},
+            "versions": contenders.versions(),
+            "expandable_segments": contenders.segments_expand(self.device),
         }
 
     def _predict_eager(self) -> dict[str, int]:
@@ -114,43 +125,11 @@ class Trial:
         kept = meter.at_rest(self.device).above(self.base)
         usage = meter.peak(self.step, self.device).above(self.base)
         return {
-            "allocated_bytes": usage.allocated,
+            # The allocator does not count what a replayed graph uses, but it holds the pool.
+            "allocated_bytes": (self.replays and usage.reserved) or usage.allocated,
             "reserved_bytes": usage.reserved,
             "kept_bytes": kept.allocated,
         }
 
     def seconds(self) -> float:
         return meter.seconds(self.step, self.device, 3 if self.device.type == "cuda" else 1)
-
-
-def _versions(*names: str) -> dict[str, str]:
-    found = {}
-    for name in names:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
-
-
-def serve(pair: Pair, device: torch.device, compile_threads: int, pipe: Connection) -> None:
-    """Warm up, and then answer calls of the trial's methods by name, until killed."""
-    from torch._inductor import config
-
-    config.compile_threads = compile_threads
-    if device.type == "cuda":
-        torch.set_num_threads(1)  # OpenMP's threads spin while they wait, on the others' cores
-    try:
-        trial = Trial(pair, device)
-        row = trial.warm_up()
-        # Short of memory, cuDNN silently settles on other algorithms, for good.
-        if device.type == "cuda" and torch.cuda.memory_stats()["num_ooms"]:
-            raise torch.OutOfMemoryError("the card was full during the warm-up")
-        pipe.send(row)
-        while True:
-            pipe.send(getattr(trial, pipe.recv())())
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:300]
-        pipe.send(Failure(f"{type(error).__name__}: {cause}"))
-
-
-class Failure(Exception):
-    """Why a pair has no figures."""

@@ -63,12 +63,25 @@ def _classifier(name: str, device: str, batch: int, size: int, mixed: bool) -> W
     return _vision(model, device, batch, size, mixed, lambda out: F.cross_entropy(out, labels))
 
 
+class _WithPixelLoss(nn.Module):
+    """This loss takes much memory, and only inside the model can a budget cover it."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(self.network(images)["out"], labels)
+
+
 def _fcn_resnet50(device: str, batch: int, size: int, mixed: bool) -> Workload:
     from torchvision.models.segmentation import fcn_resnet50
 
     labels = torch.randint(21, (batch, size, size), device=device)
-    model = fcn_resnet50(weights_backbone=None)
-    return _vision(model, device, batch, size, mixed, lambda o: F.cross_entropy(o["out"], labels))
+    model = _WithPixelLoss(fcn_resnet50(weights_backbone=None))
+    work = _vision(model, device, batch, size, mixed, lambda loss: loss)
+    work.args += (labels,)
+    return work
 
 
 def _gpt2(device: str, batch: int, size: int, mixed: bool) -> Workload:
