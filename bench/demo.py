@@ -24,7 +24,7 @@ from memopt import host_memory
 from memopt.report import meter
 from memopt.sizes import format_bytes
 
-_FINE_TUNE_HOST_BYTES = 12 << 30  # weights, gradients and AdamW's state take 8.2 GiB
+_FINE_TUNE_HOST_BYTES = 16 << 30  # 8.2 GiB of weights, gradients and state, and parked tensors
 _FINE_TUNE_SECONDS = 900
 
 
