@@ -15,10 +15,15 @@ def flat(memory: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
 
 
+def viewers(memory: torch.UntypedStorage) -> int:
+    """How many tensors view it."""
+    return torch._C._storage_Use_Count(memory._cdata) - 1
+
+
 def move(views: Sequence[torch.Tensor], empty_like: Callable[[torch.Tensor], torch.Tensor]) -> bool:
     """Give these views of one storage other memory. Not if anything else views it too."""
     old = views[0].untyped_storage()
-    if torch._C._storage_Use_Count(old._cdata) > len(views) + 1:
+    if viewers(old) > len(views):
         return False
     with torch.inference_mode(False), torch.no_grad():
         source = flat(old)

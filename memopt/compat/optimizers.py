@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -68,8 +69,23 @@ def wrap_loading(around: Around) -> None:
 
 
 def wrap_making(around: Around) -> None:
-    """Adagrad alone makes its state at once, and not in its first step."""
-    _wrap(torch.optim.Adagrad, "__init__", lambda optimizer, *_, **__: around(optimizer))
+    """Round the constructor of each optimizer's class, also of those that are yet to be defined."""
+    seen = weakref.WeakSet[type]()
+
+    def include(kind: type[Optimizer]) -> None:
+        if "__init__" in vars(kind) and kind not in seen:
+            seen.add(kind)
+            _wrap(kind, "__init__", lambda optimizer, *_, **__: around(optimizer))
+        for subclass in kind.__subclasses__():
+            include(subclass)
+
+    def defined(kind: Any, **options: Any) -> None:
+        super(Optimizer, kind).__init_subclass__(**options)
+        include(kind)
+
+    for each in Optimizer.__subclasses__():
+        include(each)
+    Optimizer.__init_subclass__ = classmethod(defined)  # type: ignore[assignment, method-assign]
 
 
 def wrap_bucketing(around: Around, piece: Callable[[Any], int | None]) -> None:

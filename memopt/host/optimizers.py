@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,7 +23,6 @@ from .stepping import Stepper, can_step
 
 _PIECES = 100  # in a cap: the weights that are stepped at a time
 _SPILLED_BEYOND = 8  # the same, for what an unknown optimizer keeps on the card
-
 
 _thread = threading.local()  # `stepping`: an unknown optimizer, its mode, and what ends that
 
@@ -45,8 +45,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     end_broken_step()
     if getattr(_thread, "stepping", None) or (job := jobs.with_any_of(_weights(optimizer))) is None:
         return None
-    known = optimizer in job.residence.optimizers
-    job.residence.optimizers.add(optimizer)
+    if not (known := optimizer in job.residence.optimizers):
+        _take_in(optimizer, job)
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if can_step(optimizer):
         # With no weights, `step` only calls its closure. That is after all other hooks.
@@ -54,7 +54,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         return (idle, functools.partial(_step, optimizer, job, closure, known)), {}
     for weight in _weights(optimizer):  # its kernels may want their memory
         pending.settle(weight)
-    mode = Spilling(job.device, job.nbytes // _SPILLED_BEYOND, compat.optimizers.RunningStep())
+    mode = Spilling(job, job.nbytes // _SPILLED_BEYOND, compat.optimizers.RunningStep())
     with contextlib.ExitStack() as stack:
         stack.callback(job.residence.stepped, _weights(optimizer))
         stack.enter_context(mode)
@@ -67,11 +67,37 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     return (args[0], outside, *args[2:]), kwargs
 
 
+def _take_in(optimizer: Optimizer, job: Job) -> None:
+    """Its state may be from before the cap, or where an earlier cap has left it."""
+    for weight in filter(job.owns, _weights(optimizer)):
+        for each in compat.tensors.tensor_leaves(optimizer.state.get(weight, {})):
+            if each.dim() and compat.tensors.is_plain(each) and each.device != job.device:
+                each.data = blocks.empty_like(each, job.device).copy_(each)
+    job.residence.optimizers.add(optimizer)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C takes effect at the end, so that no weight is left between two steps."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
 @compat.dynamo.disable
 def _step(optimizer: Optimizer, job: Job, closure: Callable[[], Any] | None, known: bool) -> Any:
     """Unless the job has `known` this optimizer before, all of its state is news."""
     loss = None if closure is None else closure()
-    with job.limited():
+    with _uninterrupted(), job.limited():
         stepper = Stepper(optimizer, job.residence, job.device, job.nbytes // _PIECES)
         stepper.run()
         job.residence.stepped(stepper.changed if known else _weights(optimizer))
@@ -112,31 +138,33 @@ def _loading(optimizer: Optimizer) -> Iterator[None]:
         return
     job.residence.optimizers.add(optimizer)
     with job.limited():
-        with Spilling(job.device, job.nbytes // _SPILLED_BEYOND):
+        with Spilling(job, job.nbytes // _SPILLED_BEYOND):
             yield
         job.residence.stepped(each for each in _weights(optimizer) if each in optimizer.state)
 
 
 @contextlib.contextmanager
 def _making(optimizer: Optimizer) -> Iterator[None]:
-    """Whose weights it has is known only once its base class has taken them."""
+    """Some make their state at once. Whose weights it has is known once its base class has them."""
 
     def is_for(job: Job) -> bool:
-        return hasattr(optimizer, "param_groups") and any(map(job.owns, _weights(optimizer)))
+        is_own = bool(vars(optimizer).get("param_groups"))  # a trainer's wrapper shows another's
+        return is_own and any(map(job.owns, _weights(optimizer)))
 
     with contextlib.ExitStack() as stack:
         for job in list(jobs.living):
             applies = functools.partial(is_for, job)
-            stack.enter_context(Spilling(job.device, job.nbytes // _SPILLED_BEYOND, applies))
+            stack.enter_context(Spilling(job, job.nbytes // _SPILLED_BEYOND, applies))
         yield
-    if job_now := jobs.with_any_of(_weights(optimizer)):
-        job_now.residence.optimizers.add(optimizer)
-        job_now.residence.stepped(_weights(optimizer))
+    for job in filter(is_for, list(jobs.living)):
+        if vars(optimizer).get("state"):
+            job.residence.optimizers.add(optimizer)
+            job.residence.stepped(filter(optimizer.state.__contains__, _weights(optimizer)))
 
 
 def _bucketing(module: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
     job = jobs.with_any_of(module.parameters())
-    return contextlib.nullcontext() if job is None else Spilling(job.device, 0)
+    return contextlib.nullcontext() if job is None else Spilling(job, 0)
 
 
 def _piece_for(module: torch.nn.Module) -> int | None:
