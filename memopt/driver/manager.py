@@ -174,7 +174,9 @@ class Manager:
         policy = Policy(options.sharing, self._keys, options.inplace, options.host_bytes)
         if cap and cap.streams:
             host_bytes = options.host_bytes or cap.host_room()
-            policy = policy._replace(host_bytes=host_bytes, lookahead=cap.shares.lookahead)
+            policy = policy._replace(
+                host_bytes=host_bytes, cap=cap.nbytes, lookahead=cap.shares.lookahead
+            )
             ours = streamed(programs.ours, cap.streamed_among(given.tensors), policy.lookahead)
             programs = programs._replace(ours=ours)
         if device not in self._machines:

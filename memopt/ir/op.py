@@ -58,6 +58,7 @@ class OpKind:
     graph_safe: bool = False  # queues work and nothing else: no waiting, no host state, no chance
     uses_cublas: bool = False
     sliceable: bool = False  # worth calling on slices of the batch, to divide its workspace
+    within_a_sample: Callable[[Op], Places | None] = lambda op: None  # another axis for that
     slices: int = 1  # how many calls it stands for
     in_triton: Callable[[Op], bool] = lambda op: False
     flops: Callable[[Op], int] = lambda op: 0

@@ -33,6 +33,14 @@ def _access(op: Op, operand: View, place: Place) -> Places | None:
     return {v: place for v in views if len(v.shape) > 2 and v.shape[0] == operand.shape[0]}
 
 
+def _heads(op: Op) -> Places | None:
+    """Of a batch of one: the keys' heads, each with the queries' that share it."""
+    batch, groups, *_ = _argument(op, "key").shape
+    if batch != 1 or groups < 2 or _argument(op, "dropout_p") or _argument(op, "attn_bias"):
+        return None
+    return {v: Place(1, v.shape[1] // groups) for v in op.operands if len(v.shape) > 2}
+
+
 def _backward_workspace(op: Op, measured: Measured) -> int:
     if not on_cuda(op):
         return measured_or(lambda op: op.args[0].nbytes // 2)(op, measured)
@@ -63,7 +71,11 @@ _FORWARD = OpKind(
     access=_access,
 )
 _BACKWARD = dataclasses.replace(
-    _FORWARD, sliceable=True, flops=lambda op: _flops(op, 3, 2), workspace=_backward_workspace
+    _FORWARD,
+    sliceable=True,
+    within_a_sample=_heads,
+    flops=lambda op: _flops(op, 3, 2),
+    workspace=_backward_workspace,
 )
 describe("_scaled_dot_product_.*_backward", _BACKWARD, accepts=_accepts)
 describe("_scaled_dot_product_.*_cpu", _FORWARD, accepts=_accepts, corrected=_with_real_dtypes)

@@ -1,15 +1,29 @@
-"""Make one library call a slice of the batch at a time.
+"""Make one library call a slice of the batch at a time or, for one sample, of another axis.
 
 That divides its workspace, and lets the result of a call with no real `out=` live in the arena.
 """
 
 import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..ir import Form, Measured, Op, OpKind, Place, map_views, views, views_in
+from ..ir import (
+    Form,
+    Measured,
+    Op,
+    OpKind,
+    Place,
+    Places,
+    View,
+    map_views,
+    strides,
+    views,
+    views_in,
+)
 from ..kernels.tiling import ceil_div
 from .base.builder import accumulator
 
@@ -19,68 +33,91 @@ _PARTS = 4
 @dataclass(frozen=True, eq=False)
 class _Sliced:
     piece: Op  # the call on the first slice, at the hints
-    batched: frozenset[int]  # positions of arguments
-    summed: frozenset[int]  # positions of results
+    dim: int  # of the axis, in every operand that has it
+    given: Mapping[int, int]  # by position of argument: its indices for each of the axis
+    made: Mapping[int, int]  # the same for results, bar those that are summed
 
     def __call__(self, *args: Any, out: Any, **kwargs: Any) -> None:
         outs = out if isinstance(out, tuple) else (out,)
         totals: dict[int, torch.Tensor] = {}
-        for start in range(0, len(args[0]), size := ceil_div(len(args[0]), _PARTS)):
-            rows = slice(start, start + size)
-            part = [arg[rows] if at in self.batched else arg for at, arg in enumerate(args)]
+        length = args[0].shape[self.dim] // self.given[0]
+        for start in range(0, length, size := ceil_div(length, _PARTS)):
+            cut = functools.partial(self._cut, start, min(size, length - start))
+            part = [cut(x, self.given[at]) if at in self.given else x for at, x in enumerate(args)]
+            if self.dim:  # such a slice has gaps, which a library may not expect
+                part = [x.contiguous() if at in self.given else x for at, x in enumerate(part)]
             if self.piece.form is Form.FILLS:
-                self.piece.kind.run(*part, **kwargs, out=out[rows])
+                self.piece.kind.run(*part, **kwargs, out=cut(out, self.made[0]))
                 continue
             results = self.piece.kind.run(*part, **kwargs)
             for at, result in enumerate(results if isinstance(results, tuple) else (results,)):
                 if outs[at] is None:
                     continue
-                if at not in self.summed:
-                    outs[at][rows].copy_(result)
+                if at in self.made:
+                    cut(outs[at], self.made[at]).copy_(result)
                 elif at in totals:
                     totals[at].add_(result)
                 else:
                     totals[at] = result.to(accumulator(result.dtype))
-            del results, result
+            del part, results, result
         for at, total in totals.items():
             outs[at].copy_(total)
+
+    def _cut(self, start: int, size: int, tensor: torch.Tensor, inner: int) -> torch.Tensor:
+        return tensor.narrow(self.dim, start * inner, size * inner)
 
     def workspace(self, op: Op, measured: Measured) -> int:
         piece = self.piece
         results = sum(
-            view.nbytes * (4 if at in self.summed else piece.form is Form.ALLOCATES)
+            view.nbytes * (piece.form is Form.ALLOCATES if at in self.made else 4)
             for at, view in enumerate(piece.results)
             if view is not None
         )
-        return piece.kind.workspace(piece, measured) + results
+        copies = sum(piece.args[at].nbytes for at in self.given) if self.dim else 0
+        return piece.kind.workspace(piece, measured) + results + copies
 
 
-def _sliced(op: Op, size: int) -> _Sliced | None:
-    if not op.kind.sliceable or op.args[0].shape[0] < 2 or views_in(op.kwargs):
+def _samples(op: Op) -> Places | None:
+    several = op.kind.sliceable and op.args[0].shape[0] >= 2
+    return op.kind.access(op, op.args[0], Place(0, 1)) if several else None
+
+
+def _sliced(op: Op, places: Places | None, size: int | None = None) -> _Sliced | None:
+    """By default a slice is a quarter of the axis."""
+    if not places or views_in(op.kwargs) or not places.keys() >= set(views_in(op.results)):
         return None
-    places = op.kind.access(op, op.args[0], Place(0, 1))
-    if places is None or not places.keys() >= set(views_in(op.results)):
-        return None
-    batched = frozenset(at for at, arg in enumerate(op.args) if views_in(arg) and arg in places)
-    summed = frozenset(at for at, result in enumerate(op.results) if result and not places[result])
-    args, results = map_views(
-        (op.args, op.results), lambda v: views.narrow(v, 0, 0, size) if places.get(v) else v
-    )
-    return _Sliced(dataclasses.replace(op, args=args, results=results), batched, summed)
+    first = places[op.args[0]]
+    assert first is not None
+    count = size or ceil_div(op.args[0].shape[first.dim] // first.inner, _PARTS)
+
+    def narrowed(view: View) -> View:
+        if not (place := places.get(view)):
+            return view
+        piece = views.narrow(view, place.dim, 0, count * place.inner)
+        dense = strides.dense(piece.shape)
+        return dataclasses.replace(piece, strides=dense) if place.dim else piece
+
+    def inner(operands: Sequence[Any]) -> dict[int, int]:
+        found = (places.get(each) if isinstance(each, View) else None for each in operands)
+        return {at: place.inner for at, place in enumerate(found) if place}
+
+    args, results = map_views((op.args, op.results), narrowed)
+    piece = dataclasses.replace(op, args=args, results=results)
+    return _Sliced(piece, first.dim, inner(op.args), inner(op.results))
 
 
 def first_samples(op: Op, count: int) -> Op | None:
     """The call on its first samples only. None unless it is known to treat them separately."""
-    sliced = _sliced(op, count)
+    sliced = _sliced(op, _samples(op), count)
     return sliced.piece if sliced else None
 
 
 def in_slices(op: Op) -> Op | None:
-    """The call on a quarter of the samples at a time, if it is known to treat them separately."""
+    """The call on a quarter of an axis at a time, if it is known to keep that axis apart."""
     if not op.kind.sliceable:
         return None
     plain = op.at_hints()
-    if (sliced := _sliced(plain, ceil_div(plain.args[0].shape[0], _PARTS))) is None:
+    if (sliced := _sliced(plain, _samples(plain) or op.kind.within_a_sample(plain))) is None:
         return None
     kind = OpKind(
         Form.FILLS,

@@ -13,7 +13,8 @@ _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena fo
 _OFFLOAD_GAIN = 0.97
 _WASTE_COSTS = 1.06  # at most, in time
 _ROUNDED_UP = 96 << 20  # about what the allocator adds to weights, state and small tensors
-_LOOSE_COSTS = 1.04  # in time: the allocator's work for a plan that does without much of its arena
+# The allocator's work for a plan that does without much of its arena takes at most about this long.
+_LOOSE_SHARE, _LOOSE_SECONDS = 0.04, 0.1
 _STRIDE = 0.8  # of the bytes by which a packed plan missed the limit
 _SLOW_TO_PACK = 4000  # ops
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
@@ -25,8 +26,7 @@ def choose(candidates: Candidates, budget: Budget) -> StepPlan:
     if limit is None:
         return _quick(candidates, budget.slowdown)
     if budget.frugal:
-        found = _in_strides(candidates, [_default(candidates, budget.slowdown)], limit)
-        return found[1] if found else _under_a_cap(candidates, limit)
+        return _leaving_room(candidates, budget.slowdown, limit) or _under_a_cap(candidates, limit)
     plan = nearest(candidates, limit)
     return _with_its_waste(candidates, plan, limit) if budget.nbytes else plan
 
@@ -54,11 +54,6 @@ def _up_to(candidates: Iterable[Candidate], seconds: float) -> Iterator[Candidat
     return itertools.takewhile(lambda each: each.seconds <= seconds, candidates)
 
 
-def _default(candidates: Candidates, slowdown: float) -> Candidate:
-    *_, last = _up_to(candidates, next(iter(candidates)).seconds * slowdown)
-    return last
-
-
 def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepPlan:
     """Who gives bytes has no more. So the allocator's gaps fit too, unless that costs much time."""
 
@@ -84,11 +79,21 @@ def _within(candidates: Candidates, limit: int, tight: bool = False) -> StepPlan
     return next(itertools.chain(itertools.filterfalse(_fragments, fitting()), fitting()), None)
 
 
+def _leaving_room(candidates: Candidates, slowdown: float, limit: int) -> StepPlan | None:
+    """The default plan, so that weights can stay on the card. It pays no more than those save."""
+    link = max(each.problem.costs.roofline.link_bytes_per_second for each in candidates.frontiers)
+    fastest = next(iter(candidates)).seconds
+    *_, last = _up_to(candidates, min(fastest * slowdown, fastest + limit / link))
+    found = _in_strides(candidates, [last], limit)
+    return found and found[1]
+
+
 def _under_a_cap(candidates: Candidates, limit: int) -> StepPlan:
     """Where weights stream. A plan that keeps to its arena spares the allocator much work."""
     for tight in (False, True):
         if found := _in_strides(candidates, candidates, limit, True, tight):
-            quick = _up_to(candidates, _LOOSE_COSTS * found[0].seconds)
+            seconds = found[0].seconds
+            quick = _up_to(candidates, seconds + min(_LOOSE_SHARE * seconds, _LOOSE_SECONDS))
             return (_in_strides(candidates, quick, limit, False, tight) or found)[1]
     return _smallest(candidates)
 
@@ -101,13 +106,20 @@ def _in_strides(
     tight: bool = False,
 ) -> tuple[Candidate, StepPlan] | None:
     """Copies take whatever room there is, so after a miss the next few would miss as well."""
-    most = limit - candidates.fixed - (0 if tight else _lookahead(candidates))
-    for candidate in among:
-        if candidate.peak <= most:
-            plan = candidates.plan(candidate, spill, tight)
-            if (miss := plan.peak_bytes + _waste(plan) * (not spill) - limit) <= 0:
-                return candidate, plan
-            most = candidate.peak - max(1, int(_STRIDE * miss))
+    room = most = limit - candidates.fixed - (0 if tight else _lookahead(candidates))
+
+    def worth_trying() -> Iterator[Candidate]:
+        passed_over = []
+        for candidate in among:
+            passed_over = [candidate] * (most < candidate.peak <= room)
+            yield from [candidate] * (candidate.peak <= most)
+        yield from passed_over  # the last has no successor to try instead
+
+    for candidate in worth_trying():
+        plan = candidates.plan(candidate, spill, tight)
+        if (miss := plan.peak_bytes + _waste(plan) * (not spill) - limit) <= 0:
+            return candidate, plan
+        most = candidate.peak - max(1, int(_STRIDE * miss))
     return None
 
 
@@ -122,7 +134,8 @@ def _smallest(candidates: Candidates) -> StepPlan:
 
 def _quick(candidates: Candidates, slowdown: float) -> StepPlan:
     """The smallest plan within `slowdown` of the fastest's time, but no larger than eager."""
-    last, eager_peak = _default(candidates, slowdown), candidates.baseline.eager_peak
+    *_, last = _up_to(candidates, next(iter(candidates)).seconds * slowdown)
+    eager_peak = candidates.baseline.eager_peak
     whole = candidates.plan(last, spill=False)
     if (
         candidates.frontiers[0].policy.sharing == "module_type"

@@ -77,7 +77,7 @@ def candidates(
     def posed(problem: Problem, call: GraphCall) -> Problem:
         parking = Parking(room(call))
         problem = dataclasses.replace(problem, accumulated=call.accumulated, parking=parking)
-        return with_fetches(problem, step.policy.lookahead)
+        return with_fetches(problem, step.policy)
 
     def frontier(call: GraphCall) -> Frontier:
         own = machine.pricing(call.ours.full.device)
@@ -99,7 +99,7 @@ def plan_backward(
 ) -> Plan:
     """One that only reads what forward saved. That is beside the budget, so it is kept small."""
     problem = backward_only(pruned, forward.schedule, saved, Costs(machine), policy.inplace)
-    problem = with_fetches(problem, policy.lookahead)
+    problem = with_fetches(problem, policy)
     baseline = Baseline(forward.eager_peak_bytes, (forward.eager_peak_bytes,))
     found = Candidates([Frontier([[problem]], Policy("none"), whole=True)], baseline)
     return nearest(found, 0 if policy.lookahead else forward.peak_bytes).plans[0]

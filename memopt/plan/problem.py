@@ -54,9 +54,8 @@ class Problem:
     parking: Parking = field(default_factory=Parking)
     accumulated: tuple[tuple[int, ...], ...] = ()  # as the graph call has it
     workspaces: dict[Op, int] = field(default_factory=dict)  # as far as they are known
-    lookahead: int = (
-        0  # where weights stream: the bytes by which copies under way may raise the peak
-    )
+    cap: int = 0  # these two are the policy's, where weights stream
+    lookahead: int = 0
     _sizes: dict[Storage, int] = field(default_factory=dict)
 
     def droppable(self, storage: Storage) -> bool:

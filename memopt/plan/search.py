@@ -26,6 +26,7 @@ from .timeline import PARKED, Drop, Life, Timeline, expand
 
 SLOWEST = 3.0  # times the fastest candidate's time
 _STRIDE = 0.02  # of the peak, aimed for in a round
+_FAR, _LONG_STRIDE = 1.5, 0.25  # the same, while the peak is so many times a cap
 _PATIENCE = 10  # rounds without a new best before going back to the best
 _RETREATS = 12
 _SMALLEST_PARKED = 1 << 20
@@ -98,9 +99,9 @@ def frontier(
             saved = int(timeline.memory[timeline.boundary]) if problem.program.tangents else 0
             yield Point(problem, drops, timeline.peak, saved, timeline.seconds)
         peak_base = timeline.slots[int(memory.argmax())].base
-        chosen = _Round(timeline, drops, barred, smallest).choose(
-            memory, 0 if stalled > 1 else _STRIDE * coarseness
-        )
+        far = 0 < problem.cap < timeline.peak / _FAR
+        stride = 0 if stalled > 1 else _LONG_STRIDE if far else _STRIDE * coarseness
+        chosen = _Round(timeline, drops, barred, smallest).choose(memory, stride)
         stalled += 1
         if chosen and stalled <= _PATIENCE and timeline.seconds <= slowest:
             moves += chosen

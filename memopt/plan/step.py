@@ -46,7 +46,8 @@ class Policy(NamedTuple):
     share_keys: Mapping[str, str] = {}  # by module path
     inplace: bool = True
     host_bytes: int = 0  # for parked tensors
-    lookahead: int = 0  # where weights stream: the bytes by which copies may raise the peak
+    cap: int = 0  # on the whole job, where its weights stream
+    lookahead: int = 0  # there, the bytes by which copies under way may raise the peak
 
 
 @dataclass(frozen=True)

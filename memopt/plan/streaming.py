@@ -13,9 +13,12 @@ import torch
 
 from ..ir import Form, Op, Origin, Program, Storage, View, is_symbolic
 from ..ops import transfers
+from ..ops.slices import in_slices
 from .problem import Problem
+from .step import Policy
 from .timeline import Drop
 
+_LARGE_CALL = 1 / 4  # of the cap
 _tickets = weakref.WeakKeyDictionary[Storage, Storage]()  # all plans of a call must agree on them
 
 
@@ -42,13 +45,14 @@ def streamed(program: Program, positions: Iterable[int], lookahead: int) -> Prog
     return dataclasses.replace(program, ops=tuple(ops), outputs=tuple(outputs), streamed=marked)
 
 
-def with_fetches(problem: Problem, lookahead: int) -> Problem:
-    """Fetches may run ahead by `lookahead` bytes."""
+def with_fetches(problem: Problem, policy: Policy) -> Problem:
     program = problem.program
     if not program.streamed:
         return problem
     direct = {op: _from_the_host(op, program) for op in problem.ops if _needs_no_copy(op, program)}
-    ops = tuple(direct.get(op, op) for op in problem.ops)
+    ops = tuple(
+        direct.get(op) or _in_slices_if_large(op, problem, policy.cap) for op in problem.ops
+    )
     origins = {storage: op.origin for op in reversed(ops) for storage in op.reads}
     fetches = [
         op
@@ -60,7 +64,17 @@ def with_fetches(problem: Problem, lookahead: int) -> Problem:
         [*fetches, *(o for o in direct.values() if o.results and not o.backward)]
     )
     given = problem.given - program.streamed
-    return dataclasses.replace(problem, ops=ops, recipes=recipes, given=given, lookahead=lookahead)
+    return dataclasses.replace(
+        problem, ops=ops, recipes=recipes, given=given, lookahead=policy.lookahead, cap=policy.cap
+    )
+
+
+def _in_slices_if_large(op: Op, problem: Problem, cap: int) -> Op:
+    """What a library call of backward allocates for itself cannot share the arena's memory."""
+    if not (op.backward and op.kind.sliceable and op.form is Form.ALLOCATES):
+        return op
+    allocated = problem.costs.workspace(op) + sum(each.nbytes for each in op.writes)
+    return (allocated > _LARGE_CALL * cap and in_slices(op)) or op
 
 
 def _needs_no_copy(op: Op, program: Program) -> bool:

@@ -62,7 +62,7 @@ def _copy(op: ir.Op, program: ir.Program) -> Deed | None:
 def _of(step: ir.Instruction) -> Iterator[tuple[str, str]]:
     op = step.op
     if op.kind.slices > 1:
-        yield "sliced", f"it runs on {op.kind.slices} slices of the batch, to divide its workspace"
+        yield "sliced", f"it runs on {op.kind.slices} slices of its input, to divide its workspace"
     if step.recomputed and op.checkpointed:
         yield "recomputed", "it is inside the model's own checkpoint"
     elif step.recomputed:

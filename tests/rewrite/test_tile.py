@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 import torch
-from compare import Lambda, assert_matches_eager, assert_planned, step_names
+from compare import Lambda, assert_matches_eager, assert_planned, observe, step_names
 from networks import network
 from planning import plan_of
 from torch import nn
@@ -132,6 +132,26 @@ def test_logits_straight_from_a_convolution(device):
     x = torch.randn(8, 1, 20, device=device)
     labels = torch.arange(8, device=device)
     assert_matches_eager(model, x, labels, budget="min")
+
+
+@pytest.mark.parametrize("groups", [6, 2])
+def test_one_long_rows_attention_runs_on_some_heads_at_a_time(device, monkeypatch, groups):
+    def sliced(program, *_):
+        return dataclasses.replace(program, ops=tuple(in_slices(op) or op for op in program.ops))
+
+    def attend(projection, x):
+        heads = projection(x).unflatten(-1, (-1, 64)).transpose(1, 2)
+        query, key, value = heads.split([2 * groups, groups, groups], 1)
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+    monkeypatch.setattr(runner, "for_tangents", sliced)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    model = Lambda(attend, nn.Linear(32, 4 * groups * 64)).to(device, dtype)
+    x = torch.randn(1, 192, 32, device=device, dtype=dtype)
+    ours = memopt.optimize(copy.deepcopy(model))
+    for got, wanted in zip(*(observe(each, [x]).values() for each in (ours, model))):
+        assert (got - wanted).float().norm() <= 4 * torch.finfo(dtype).eps * wanted.float().norm()
+    assert any(step.op.kind.slices > 1 for step in plan_of(ours).schedule.instructions)
 
 
 def test_library_calls_run_in_slices_to_lower_the_floor():

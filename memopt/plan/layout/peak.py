@@ -23,6 +23,8 @@ def with_peak(problem: Problem, schedule: Schedule, layout: Layout, eager: int, 
     reserved = Reservation((), 0)
     if problem.costs.machine.card and layout.outside.max() >= _WORTH_RESERVING:
         reserved = reservation(schedule, housed, stretches, int(layout.arena_bytes + beside.max()))
+    if problem.cap and sum(reserved.blocks) > layout.arena_bytes + beside.max():
+        reserved = reserved._replace(blocks=())  # under a cap the allocator gives blocks back
     # The blocks are allocated for a moment, before the arena, and may exceed all that follows.
     opening = pooled.max() + fixed + sum(reserved.blocks)
     peak = int(max(opening, held + beside.max()))
