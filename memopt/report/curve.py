@@ -13,7 +13,7 @@ from .records import Tradeoff
 # many simulated instructions, as a 1202-layer network would otherwise take minutes more.
 USUAL_EFFORT = 600_000
 _PACKING = 12  # simulations that take as long as packing one plan
-_MOST_POINTS = 12
+_MOST_POINTS = 10
 _UNPACKED = 1.02  # a budget is this much above a candidate's peak, as packing leaves gaps
 
 

@@ -34,6 +34,7 @@ class Loop:
         self.assumes_adam = optimizer is None and request.whole_job and self.gradients > 0
         optimizer = torch.optim.AdamW if self.assumes_adam else optimizer
         self.optimizer = optimizers.memory_of(optimizer, model, self.on_card)
+        self.steps = optimizer is not None
 
     @property
     def state_share(self) -> float:
@@ -99,9 +100,9 @@ class Loop:
         An optimizer reads and writes all that it touches. The link carries both ways at once.
         """
         roofline, calls = self.request.target.machine.roofline(), self.request.accumulate
-        forecast, steps = planning.forecast, self.optimizer is not optimizers.NONE
+        forecast = planning.forecast
         touched = 2 * self.gradients + self.optimizer.state
-        stepping = 2 * touched * steps / roofline.bytes_per_second
+        stepping = 2 * touched * self.steps / roofline.bytes_per_second
         crossing = (2 * host.gradients + host.optimizer_state) / roofline.link_bytes_per_second
         call = forecast.seconds
         if planning.cap is not None and not host.activations:

@@ -5,9 +5,11 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const [eager, ours] = data.sides;
-const CATEGORY_COLOURS = ["#0072b2", "#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#9aa4b166"];
+const COLOURS = ["#0072b2", "#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#9aa4b166"];
 const PAGE_ROWS = 15;
-const DRAG_PIXELS = 4; // less is a click
+const SNAP_PIXELS = 12;
+const REACH_PIXELS = 32; // from a point of the curve, for a finger
+const WIDE_COLUMNS = 4; // on a phone, a table with more shows each row as a block
 
 function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -23,7 +25,7 @@ function bytes(count) {
 }
 
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
-const themed = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
 function moduleName(number) {
   const [path, type] = data.modules[number];
@@ -40,10 +42,13 @@ function legend(id, entries) {
 
 // Tables
 
-function table({ header, rows, align }, format = String) {
-  const cell = (tag, content, column) =>
-    element(tag, { className: align[column] === ">" ? "number" : "" }, content);
-  const head = element("tr", {}, ...header.map((name, column) => cell("th", name, column)));
+function table({ header, rows, align }, format = String, heading = (name) => name) {
+  function cell(tag, content, column) {
+    const node = element(tag, { className: align[column] === ">" ? "number" : "" }, content);
+    node.dataset.label = header[column];
+    return node;
+  }
+  const head = element("tr", {}, ...header.map((name, n) => cell("th", heading(name, n), n)));
   const body = element("tbody");
   const more = element("button", { className: "more" });
   function extend() {
@@ -56,7 +61,9 @@ function table({ header, rows, align }, format = String) {
   }
   more.onclick = extend;
   extend();
-  return element("div", {}, element("table", {}, element("thead", {}, head), body), more);
+  const wordy = align.startsWith("<<");
+  const className = wordy || header.length > WIDE_COLUMNS ? "wide" : "";
+  return element("div", {}, element("table", { className }, element("thead", {}, head), body), more);
 }
 
 const MODULE_COLUMNS = [
@@ -64,170 +71,80 @@ const MODULE_COLUMNS = [
 ];
 const order = { column: 5, descending: true };
 
+function sumsByType(rows) {
+  const groups = new Map();
+  for (const row of rows) groups.set(row[1], [...groups.get(row[1]) ?? [], row.slice(2)]);
+  return [...groups].map(([type, figures]) => [
+    counted(figures.length, "module"),
+    type,
+    ...figures.reduce((sums, each) => sums.map((sum, n) => sum + each[n])),
+  ]);
+}
+
 function showModules() {
-  const wanted = byId("filter").value.toLowerCase();
+  const filter = byId("filter").value.trim();
   const compare = new Intl.Collator("en", { numeric: true }).compare;
   const { column, descending } = order;
-  const rows = (byId("by-type").checked ? data.types : data.modules)
-    .filter(([path, type]) => `${path} ${type}`.toLowerCase().includes(wanted))
+  const matching = data.modules
+    .map(([path, ...rest]) => [path || `${data.model} (the whole model)`, ...rest])
+    .filter(([path, type]) => `${path} ${type}`.toLowerCase().includes(filter.toLowerCase()));
+  const rows = (byId("by-type").checked ? sumsByType(matching) : matching)
     .sort((a, b) => (descending ? -1 : 1) *
       (column < 2 ? compare(a[column], b[column]) : a[column] - b[column]));
-  const header = MODULE_COLUMNS.map((name, clicked) => element("button", {
+  const headings = () => byId("modules").querySelectorAll("th");
+  const sorter = (name, clicked) => element("button", {
     onclick() {
       order.descending = clicked === column ? !descending : clicked >= 2;
       order.column = clicked;
       showModules();
-      byId("modules").querySelectorAll("th button")[clicked].focus();
+      headings()[clicked].firstChild.focus();
     },
-  }, name));
-  const format = (value) => (typeof value === "string" ? value : value ? bytes(value) : "");
-  byId("modules").replaceChildren(table({ header, rows, align: "<<>>>>>" }, format));
-  header[column].parentNode.setAttribute("aria-sort", descending ? "descending" : "ascending");
+  }, name);
+  const format = (value) => (typeof value === "string" ? value : bytes(value));
+  byId("modules").replaceChildren(table({ header: MODULE_COLUMNS, rows, align: "<<>>>>>" }, format, sorter));
+  headings()[column].setAttribute("aria-sort", descending ? "descending" : "ascending");
+  if (!rows.length) byId("modules").append(element("p", { role: "status" }, `No module matches "${filter}".`));
+}
+
+// The whole job
+
+function wholeJob() {
+  const { verdict, bars, parts, memory, caveats } = data.job;
+  byId("verdict").append(...verdict.map((line, n) =>
+    element("p", {}, data.job.fits && n === verdict.length - 1 ? element("code", {}, line) : line)));
+  byId("caveats").append(...caveats.map((note) => element("li", {}, note)));
+  byId("job").append(table(data.job.table));
+  const total = (sizes) => sizes.reduce((a, b) => a + b, 0);
+  const longest = largest([1, memory ?? 0, ...bars.map(([, sizes]) => total(sizes))]);
+  const percent = (size) => `${(100 * size) / longest}%`;
+  for (const [name, sizes, limited] of bars) {
+    const bar = element("div", { className: "bar" }, ...sizes.map((size, n) => {
+      const piece = element("i", { title: `${parts[n]}: ${bytes(size)}` });
+      Object.assign(piece.style, { width: percent(size), background: COLOURS[n] });
+      return piece;
+    }));
+    if (memory && limited) bar.appendChild(element("b", { title: bytes(memory) })).style.left = percent(memory);
+    byId("bars").append(element("span", {}, name), bar);
+  }
+  const used = parts.map((name, n) => [name, COLOURS[n]]).filter((_, n) => bars.some((bar) => bar[1][n]));
+  legend("parts", [...used, ...(memory ? [[`the limit, ${bytes(memory)}`, "var(--ink)"]] : [])]);
 }
 
 // Charts
 
-function ticks([low, high], binary) {
-  const rough = (high - low) / 6;
-  const decade = 10 ** Math.floor(Math.log10(rough));
-  const gap = binary
-    ? 2 ** Math.ceil(Math.log2(rough))
-    : decade * [1, 2, 5, 10].find((factor) => factor * decade >= rough);
-  const found = [];
-  for (let n = Math.ceil(low / gap); n * gap <= high; n++) found.push(+(n * gap).toPrecision(12));
-  return found;
-}
-
-// An axis is { range, label, binary }. `paint` draws inside the axes, and `describe` gives the
-// text for a point. Dragging narrows the axes that `zoom` names: "x" or "xy".
-class Chart {
-  static all = [];
-
-  constructor(id, { x, y, paint, describe, zoom }) {
-    Object.assign(this, { xAxis: x, yAxis: y, paint, zoom, canvas: byId(id) });
-    this.height = this.canvas.height;
-    this.canvas.style.height = `${this.height}px`;
-    this.canvas.onpointermove = (event) => {
-      if (this.dragStart) this.draw(this.selection(event));
-      const { offsetX: left, offsetY: top } = event;
-      const inside = left >= this.left && left < this.right && top >= this.top && top < this.bottom;
-      showTip(event, inside ? describe(this, left, top) : null);
-    };
-    this.canvas.onpointerleave = (event) => showTip(event, null);
-    if (zoom) this.allowZoom();
-    Chart.all.push(this);
-  }
-
-  allowZoom() {
-    const { canvas, xAxis, yAxis } = this;
-    const full = { x: xAxis.range, y: yAxis.range };
-    const narrowed = (axis, whole, pixels, value) => {
-      const ends = pixels.map(value).sort((a, b) => a - b);
-      const [low, high] = [Math.max(whole[0], Math.floor(ends[0])), Math.min(whole[1], Math.ceil(ends[1]))];
-      return Math.abs(pixels[0] - pixels[1]) > DRAG_PIXELS && high > low ? [low, high] : axis.range;
-    };
-    canvas.onpointerdown = (event) => {
-      this.dragStart = [event.offsetX, event.offsetY];
-      canvas.setPointerCapture(event.pointerId);
-    };
-    canvas.onpointercancel = () => (this.dragStart = undefined);
-    canvas.onpointerup = (event) => {
-      const { xs, ys } = this.selection(event);
-      this.dragStart = undefined;
-      xAxis.range = narrowed(xAxis, full.x, xs, (pixel) => this.valueX(pixel));
-      if (ys) yAxis.range = narrowed(yAxis, full.y, ys, (pixel) => this.valueY(pixel));
-      Chart.drawAll(); // charts that share an axis follow
-    };
-    canvas.ondblclick = () => {
-      [xAxis.range, yAxis.range] = [full.x, full.y];
-      Chart.drawAll();
-    };
-  }
-
-  selection({ offsetX, offsetY }) {
-    const [left, top] = this.dragStart ?? [offsetX, offsetY];
-    const upright = this.zoom === "xy" && Math.abs(offsetY - top) > DRAG_PIXELS;
-    return { xs: [left, offsetX], ys: upright ? [top, offsetY] : null };
-  }
-
-  x(value) {
-    const [low, high] = this.xAxis.range;
-    return this.left + ((value - low) / (high - low)) * (this.right - this.left);
-  }
-
-  y(value) {
-    const [low, high] = this.yAxis.range;
-    return this.bottom - ((value - low) / (high - low)) * (this.bottom - this.top);
-  }
-
-  valueX(pixel) {
-    const [low, high] = this.xAxis.range;
-    return low + ((pixel - this.left) / (this.right - this.left)) * (high - low);
-  }
-
-  valueY(pixel) {
-    const [low, high] = this.yAxis.range;
-    return low + ((this.bottom - pixel) / (this.bottom - this.top)) * (high - low);
-  }
-
-  draw(selection) {
-    const { canvas, height } = this;
-    const width = canvas.clientWidth;
-    Object.assign(this, { left: 76, right: width - 28, top: 8, bottom: height - 22 });
-    Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
-    const pen = canvas.getContext("2d");
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.font = "11px system-ui, sans-serif";
-    for (const tick of ticks(this.yAxis.range, this.yAxis.binary)) {
-      pen.fillStyle = themed("rule");
-      pen.fillRect(this.left, Math.round(this.y(tick)), this.right - this.left, 1);
-      label(pen, this.yAxis.label(tick), this.left - 6, this.y(tick) + 4, "right", "faint");
-    }
-    for (const tick of ticks(this.xAxis.range, this.xAxis.binary)) {
-      label(pen, this.xAxis.label(tick), this.x(tick), height - 6, "center", "faint");
-    }
-    pen.rect(this.left, 0, this.right - this.left, this.bottom);
-    pen.clip();
-    this.paint(this, pen);
-    if (selection) {
-      pen.fillStyle = "#8885";
-      const [[left, right], [top, bottom]] = [selection.xs, selection.ys ?? [0, height]];
-      pen.fillRect(left, top, right - left, bottom - top);
-    }
-  }
-
-  static drawAll() {
-    Chart.all.forEach((chart) => chart.draw());
-  }
-}
-
-function label(pen, text, x, y, textAlign, colour = "ink") {
-  Object.assign(pen, { textAlign, fillStyle: themed(colour) });
-  pen.fillText(text, x, y);
-}
-
-function showTip(event, lines) {
-  const tip = byId("tip");
-  tip.hidden = !lines;
-  if (!lines) return;
-  tip.textContent = lines.join("\n");
-  tip.style.left = "0";
-  tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
-  const below = event.clientY + 16 + tip.offsetHeight < innerHeight;
-  tip.style.top = `${below ? event.clientY + 16 : event.clientY - 8 - tip.offsetHeight}px`;
-}
-
-const bytesAxis = (top) => ({ range: [0, 1.12 * Math.max(top, 8)], label: bytes, binary: true });
-const stepAxis = (side) => ({
+const tickOfBytes = (count) => bytes(count).replace(/\.0+ /, " ");
+const bytesAxis = (title, top) =>
+  new Axis({ title, range: [0, 1.15 * Math.max(top, 8)], label: tickOfBytes, binary: true });
+const stepAxis = (side) => new Axis({
+  title: "operations, in the order that they run",
   range: [0, side.steps.length],
-  label: (step) => (Number.isInteger(step) ? `step ${step}` : ""),
+  label: (step) => (Number.isInteger(step) ? `${step}` : ""),
 });
 
-function markBackward(chart, pen, side) {
-  if (side.boundary >= side.steps.length) return;
-  pen.fillStyle = themed("faint");
-  pen.fillRect(Math.round(chart.x(side.boundary)), 0, 1, chart.bottom);
-  label(pen, "backward", chart.x(side.boundary) + 5, chart.top + 4, "left", "faint");
+function markBackward(chart, side) {
+  if (side.boundary >= side.steps.length || !chart.shows(side.boundary)) return;
+  chart.rule(side.boundary, "faint");
+  chart.label("backward \u2192", chart.x(side.boundary), chart.top - 4, "left", "faint");
 }
 
 function timeline(side, x) {
@@ -239,10 +156,24 @@ function timeline(side, x) {
     for (let now = best; now < end; now++) if (totals[now] > totals[best]) best = now;
     return best;
   }
+  const peak = side.peakStep + 0.5;
   return new Chart(side.name, {
     x,
-    y: bytesAxis(Math.max(eager.peak, ours.peak)),
+    y: bytesAxis("memory", Math.max(eager.peak, ours.peak)),
     zoom: "x",
+    count: totals.length,
+    first: side.peakStep,
+    place: (now) => [now + 0.5, totals[now]],
+    pick: (chart, pixel) =>
+      (Math.abs(chart.x(peak) - pixel) <= SNAP_PIXELS ? side.peakStep : stepAt(chart, pixel)),
+    describe(now) {
+      const [op, module, recomputed] = side.steps[now];
+      const parts = data.categories.flatMap((name, category) =>
+        side.curves[category][now] ? [`${name}: ${bytes(side.curves[category][now])}`] : []);
+      const what = `step ${now}: ${op}${recomputed ? ", recomputed" : ""}`;
+      const total = `total: ${bytes(totals[now])}${now === side.peakStep ? ", the peak" : ""}`;
+      return [moduleName(module), what, total, ...parts];
+    },
     paint(chart, pen) {
       for (let pixel = chart.left; pixel < chart.right; pixel++) {
         const now = stepAt(chart, pixel);
@@ -250,25 +181,20 @@ function timeline(side, x) {
         side.curves.forEach((curve, category) => {
           const floor = chart.y(level);
           level += curve[now];
-          pen.fillStyle = CATEGORY_COLOURS[category];
+          pen.fillStyle = COLOURS[category];
           pen.fillRect(pixel, chart.y(level), 1, floor - chart.y(level));
         });
       }
-      markBackward(chart, pen, side);
-      const left = chart.x(side.peakStep + 0.5);
-      const top = chart.y(side.peak);
-      const late = left > (chart.left + chart.right) / 2;
-      pen.fillStyle = themed("ink");
-      pen.fillRect(left - 2, top - 2, 4, 4);
-      label(pen, `peak ${bytes(side.peak)}`, left + (late ? -6 : 6), top - 3, late ? "right" : "left");
     },
-    describe(chart, pixel) {
-      const now = stepAt(chart, pixel);
-      const [op, module, recomputed] = side.steps[now];
-      const parts = data.categories.flatMap((name, category) =>
-        side.curves[category][now] ? [`${name}: ${bytes(side.curves[category][now])}`] : []);
-      const what = `step ${now}: ${op}${recomputed ? ", recomputed" : ""}`;
-      return [moduleName(module), what, `total: ${bytes(totals[now])}`, ...parts];
+    annotate(chart) {
+      markBackward(chart, side);
+      if (chart.cursor !== null) chart.rule(chart.cursor + 0.5, "ink");
+      if (!chart.shows(peak)) return;
+      const [left, top] = [chart.x(peak), chart.y(side.peak)];
+      const late = left > (chart.left + chart.right) / 2;
+      chart.pen.fillStyle = themed("ink");
+      chart.pen.fillRect(left - 2, top - 2, 4, 4);
+      chart.label(`peak ${bytes(side.peak)}`, left + (late ? -6 : 6), top - 4, late ? "right" : "left");
     },
   });
 }
@@ -280,8 +206,10 @@ function arena(x) {
     return;
   }
   // Under "packed" each buffer has a key of its own, so the module's type says more.
-  const blocks = data.arena.map(([start, stop, offset, size, key, module]) =>
-    ({ start, stop, offset, size, key, module, group: data.keyed ? key : data.modules[module][1] }));
+  const blocks = data.arena
+    .map(([start, stop, offset, size, key, module]) =>
+      ({ start, stop, offset, size, key, module, group: data.keyed ? key : data.modules[module][1] }))
+    .sort((a, b) => a.start - b.start);
   const areas = new Map();
   for (const { group, size, start, stop } of blocks) {
     areas.set(group, (areas.get(group) ?? 0) + size * (stop - start));
@@ -292,97 +220,153 @@ function arena(x) {
   const height = largest(blocks.map((block) => block.offset + block.size));
   byId("arena-caption").textContent =
     `${blocks.length} tensors take turns in ${bytes(height)}. Each is drawn at its offset, for the ` +
-    `steps that it lives, and coloured by ${data.keyed ? "sharing key" : "module type"}. ` +
-    "Drag a box to zoom in.";
+    `steps that it lives, and coloured by ${data.keyed ? "sharing key" : "module type"}. Point at ` +
+    "one to outline the others in its buffer. Those that never use its bytes fade.";
 
+  const inOneBuffer = (a, b) => a.key === b.key && a.offset === b.offset;
+  const shareBytes = (a, b) => a.offset < b.offset + b.size && b.offset < a.offset + a.size;
+  const aliveAt = (now) => blocks.filter((block) => block.start <= now && now < block.stop);
+  const [atPeak = blocks[0]] = aliveAt(ours.peakStep).sort((a, b) => b.size - a.size);
   function box(chart, { start, stop, offset, size }) {
     const [left, top] = [chart.x(start), chart.y(offset + size)];
     return [left, top, Math.max(0.5, chart.x(stop) - left), Math.max(0.5, chart.y(offset) - top)];
   }
   new Chart("arena", {
     x,
-    y: bytesAxis(height),
+    y: bytesAxis("offset", height),
     zoom: "xy",
-    paint(chart, pen) {
-      Object.assign(pen, { strokeStyle: themed("paper"), lineWidth: 0.5 });
-      for (const block of blocks) {
-        const rectangle = box(chart, block);
-        pen.fillStyle = colours.get(block.group);
-        pen.fillRect(...rectangle);
-        if (rectangle[2] > 3 && rectangle[3] > 3) pen.strokeRect(...rectangle);
-      }
-      markBackward(chart, pen, ours);
-    },
-    describe(chart, pixelX, pixelY) {
-      const block = blocks.findLast((each) => {
+    count: blocks.length,
+    first: blocks.indexOf(atPeak),
+    place: (n) => [(blocks[n].start + blocks[n].stop) / 2, blocks[n].offset + blocks[n].size / 2],
+    pick(chart, pixelX, pixelY) {
+      const within = (slack) => blocks.findLastIndex((each) => {
         const [left, top, width, depth] = box(chart, each);
-        return pixelX + 1 > left && pixelX < left + width && pixelY + 1 > top && pixelY < top + depth;
+        const across = pixelX + slack >= left && pixelX - slack < left + width;
+        return across && pixelY + slack >= top && pixelY - slack < top + depth;
       });
-      if (!block) return null;
+      return [0, 3].map(within).find((n) => n >= 0) ?? null;
+    },
+    beside(n, direction) {
+      const distance = (block) => direction * (block.offset - blocks[n].offset);
+      const others = aliveAt(Math.floor(this.place(n)[0])).filter((block) => distance(block) > 0);
+      return blocks.indexOf(others.sort((a, b) => distance(a) - distance(b))[0] ?? blocks[n]);
+    },
+    describe(n) {
+      const block = blocks[n];
       const [op, , recomputed] = ours.steps[block.start];
+      const mates = blocks.filter((each) => inOneBuffer(each, block)).length;
+      const sharers = blocks.filter((each) => shareBytes(each, block) && !inOneBuffer(each, block));
       return [
         moduleName(block.module),
         `${op}${recomputed ? ", recomputed" : ""}`,
         `${bytes(block.size)} at offset ${bytes(block.offset)}, key ${block.key}`,
         `steps ${block.start} to ${block.stop - 1}`,
+        `${counted(mates - 1, "other tensor")} in its buffer, and ${sharers.length} more in its bytes`,
       ];
     },
+    paint(chart, pen) {
+      const chosen = blocks[chart.cursor];
+      Object.assign(pen, { strokeStyle: themed("paper"), lineWidth: 0.5 });
+      for (const block of blocks) {
+        const rectangle = box(chart, block);
+        pen.globalAlpha = !chosen || shareBytes(block, chosen) ? 1 : 0.25;
+        pen.fillStyle = colours.get(block.group);
+        pen.fillRect(...rectangle);
+        if (rectangle[2] > 3 && rectangle[3] > 3) pen.strokeRect(...rectangle);
+      }
+      Object.assign(pen, { globalAlpha: 1, strokeStyle: themed("ink") });
+      for (const block of chosen ? blocks.filter((each) => inOneBuffer(each, chosen)) : []) {
+        pen.lineWidth = block === chosen ? 3 : 1.5;
+        pen.strokeRect(...box(chart, block));
+      }
+    },
+    annotate: (chart) => markBackward(chart, ours),
   });
 }
 
 function curve() {
+  byId("curve-caption").textContent = data.curveCaption;
   if (!data.tradeoffs.length) {
-    byId("curve-caption").textContent = "Nothing was planned, so there are no other budgets to show.";
     byId("curve").remove();
     return;
   }
   const timed = ours.seconds !== null;
   const scale = timed ? 1e3 * ours.seconds : 1;
   const time = (value) => (timed ? `${+value.toPrecision(3)} ms` : `${value.toFixed(2)}x`);
-  byId("curve-caption").textContent =
-    "The plans that other budgets choose. Their peaks are before packing, and their times are " +
-    (timed ? "modelled, then scaled to this plan's measured time." : "modelled, relative to this plan's.");
-  const points = data.tradeoffs.map(([size, ratio, chosen]) =>
-    ({ size, time: scale * ratio, name: chosen ? "this plan" : "" }));
+  const plans = data.tradeoffs.map(([size, ratio, chosen, argument]) =>
+    ({ size, time: scale * ratio, name: chosen ? "this plan" : "", argument }));
+  const points = [...plans];
   if (timed && eager.seconds !== null) {
-    points.push({ size: eager.allocated, time: 1e3 * eager.seconds, name: "eager, measured" });
+    points.push({ size: eager.allocated ?? eager.peak, time: 1e3 * eager.seconds, name: "eager, measured" });
+  } else if (data.slowdown) {
+    points.push({ size: eager.peak, time: scale / data.slowdown, name: "eager" });
   }
+  points.sort((a, b) => a.size - b.size);
+  const rows = points.map((each) => [each.argument || "", each.name, bytes(each.size), time(each.time)]);
+  byId("budgets").append(table({ header: ["Give optimize", "", "peak", "time"], rows, align: "<>>>" }));
+
+  const [least, most] = [Math.max(1, points[0].size), Math.max(eager.peak, points.at(-1).size)];
+  const title = "a step's peak memory";
+  const wide = { title: `${title} (log scale)`, range: [least / 1.3, most * 1.3], log: true, binary: true };
+  const pixels = (chart, point) => [chart.x(point.size), chart.y(point.time)];
   new Chart("curve", {
-    x: bytesAxis(Math.max(eager.peak, largest(points.map((point) => point.size)))),
-    y: { range: [0, 1.15 * largest(points.map((point) => point.time))], label: time },
-    paint(chart, pen) {
-      const others = points.filter((point) => !point.name);
-      pen.beginPath();
-      others.forEach((point) => pen.lineTo(chart.x(point.size), chart.y(point.time)));
-      Object.assign(pen, { strokeStyle: CATEGORY_COLOURS[0], lineWidth: 1.5 });
-      pen.stroke();
-      for (const point of [...others, ...points.filter((each) => each.name)]) {
-        const [left, top] = [chart.x(point.size), chart.y(point.time)];
-        pen.beginPath();
-        pen.arc(left, top, point.name ? 5 : 2.5, 0, 2 * Math.PI);
-        pen.fillStyle = CATEGORY_COLOURS[point.name ? 1 : 0];
-        pen.fill();
-        label(pen, point.name, left, top + 19, "center");
-      }
+    x: most > 8 * least ? new Axis({ ...wide, label: tickOfBytes }) : bytesAxis(title, most),
+    y: new Axis({
+      title: timed ? "time of a step" : "time of a step, relative to this plan",
+      range: [0, 1.2 * (largest(points.map((point) => point.time)) || 1)],
+      label: time,
+    }),
+    count: points.length,
+    first: Math.max(0, points.findIndex((point) => point.name === "this plan")),
+    place: (n) => [points[n].size, points[n].time],
+    pick(chart, left, top) {
+      const away = points.map((point) => Math.hypot(chart.x(point.size) - left, chart.y(point.time) - top));
+      const nearest = away.reduce((best, each, n) => (each < away[best] ? n : best), 0);
+      return away[nearest] < REACH_PIXELS ? nearest : null;
     },
-    describe(chart, left, top) {
-      const away = (point) => Math.hypot(chart.x(point.size) - left, chart.y(point.time) - top);
-      const point = points.reduce((a, b) => (away(b) < away(a) ? b : a));
-      const share = `${(point.size / eager.peak).toFixed(2)} of eager's predicted peak`;
-      return away(point) < 24 ? [`${bytes(point.size)}, ${time(point.time)}`, share] : null;
+    describe(n) {
+      const { argument, name, size } = points[n];
+      const share = `${(size / eager.peak).toFixed(2)} of eager's predicted peak`;
+      return [argument, name, `${bytes(size)}, ${time(points[n].time)}`, share].filter(Boolean);
+    },
+    paint(chart, pen) {
+      pen.beginPath();
+      plans.forEach((point) => pen.lineTo(...pixels(chart, point)));
+      Object.assign(pen, { strokeStyle: COLOURS[0], lineWidth: 1.5 });
+      pen.stroke();
+      points.forEach((point, n) => {
+        pen.beginPath();
+        pen.arc(...pixels(chart, point), point.name ? 5.5 : 3.5, 0, 2 * Math.PI);
+        pen.fillStyle = COLOURS[plans.includes(point) ? +Boolean(point.name) : 4];
+        pen.fill();
+        pen.strokeStyle = themed("ink");
+        if (n === chart.cursor) pen.stroke();
+      });
+    },
+    annotate(chart) {
+      for (const point of points.filter((each) => each.name)) {
+        const [left, top] = pixels(chart, point);
+        [top + 19, top - 10, top + 32].some((y) => chart.label(point.name, left, y, "center"));
+      }
+      if (points.length > plans.length) return;
+      chart.rule(eager.peak, "faint"); // its time is not known
+      chart.label("eager", chart.x(eager.peak) - 4, chart.top + 10, "right");
     },
   });
 }
 
+wholeJob();
 byId("notes").append(...data.notes.map((note) => element("li", {}, note)));
 byId("summary").append(...data.summary.map((each) => table(each)));
 byId("peaks").append(...data.sides.map((side) =>
   element("div", {}, element("p", {}, `${side.name}: ${side.peakPlace}`), table(side.atPeak))));
-byId("decisions").append(table(data.decisions));
+byId("decisions").append(data.decisions.rows.length ? table(data.decisions) : "Nothing that eager does not.");
 byId("filter").oninput = byId("by-type").onchange = showModules;
 showModules();
+// After Back, the browser puts the controls' values back later than this script runs, with no event.
+addEventListener("pageshow", () => setTimeout(showModules));
 
-legend("categories", data.categories.map((name, n) => [name, CATEGORY_COLOURS[n]]));
+legend("categories", data.categories.map((name, n) => [name, COLOURS[n]]));
 const ourSteps = stepAxis(ours);
 timeline(eager, stepAxis(eager));
 timeline(ours, ourSteps);
@@ -391,3 +375,5 @@ curve();
 Chart.drawAll();
 addEventListener("resize", Chart.drawAll);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", Chart.drawAll);
+addEventListener("pointerdown", ({ target }) =>
+  Chart.all.forEach((chart) => chart.canvas === target || chart.moveTo(null)));

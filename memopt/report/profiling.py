@@ -263,6 +263,7 @@ class Profiler:
             "device": self.request.target.name,
             "memory": self.request.memory,
             "accumulate": self.request.accumulate,
+            "optimizer": self.loop.steps,
             "torch": str(torch.__version__),
         }
 

@@ -236,4 +236,4 @@ def describe(each: Subject) -> str:
         f"{'x'.join(map(str, t.shape)) or 'scalar'} {str(t.dtype).removeprefix('torch.')}"
         for t in each.inputs
     )
-    return ", ".join(shown) or "no tensors"
+    return ", ".join(dict.fromkeys(shown)) or "no tensors"

@@ -7,7 +7,7 @@ from ..terminal import printable
 from .records import ACTIONS, Findings, Job, by_type
 from .trace import CATEGORIES, Trace
 
-_PARTS = (
+PARTS = (
     *("weights", "gradients", "optimizer state", "activations"),
     *("optimizer's temporaries", "allocator's gaps"),
 )
@@ -75,11 +75,22 @@ def whole_job(report: Findings) -> Table:
     places = (job.eager, job.memopt, job.host)[: len(header) - 1]
     rows = [
         (name, *map(format_bytes, sizes))
-        for name, *sizes in zip(_PARTS, *places)
-        if any(sizes) or name not in _PARTS[_ALWAYS_LISTED:]
+        for name, *sizes in zip(PARTS, *places)
+        if any(sizes) or name not in PARTS[_ALWAYS_LISTED:]
     ]
     rows.append(("total", *(format_needed(each.total) for each in places)))
     return Table(tuple(header), rows, "<>>>"[: len(header)])
+
+
+def left_out(report: Findings) -> list[str]:
+    """A sentence, if the job's figures lack the optimizer's state."""
+    counted = report.setting.get("optimizer") or report.resident.get("optimizer state")
+    if counted or report.setting["mode"] != "training":
+        return []
+    return [
+        "Optimizer state is left out. Adam's takes twice the trained weights. To count it, give "
+        "optimizer= or --optimizer."
+    ]
 
 
 def verdict(job: Job) -> list[str]:

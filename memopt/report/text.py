@@ -32,7 +32,7 @@ def _footer(report: Findings) -> list[str]:
         return [printable(line) for line in (*report.notes, *[""] * bool(report.notes), *verdict)]
     sides = (("Eager", report.eager), ("memopt", report.memopt))
     peaks = [f"{name} peaks at {tables.peak_place(report, side.trace)}." for name, side in sides]
-    return [printable(line) for line in (*peaks, *report.notes)]
+    return [printable(line) for line in (*peaks, *tables.left_out(report), *report.notes)]
 
 
 def renderable(report: Findings) -> Any:

@@ -1,17 +1,31 @@
 """The HTML report, in headless Chromium."""
 
+import copy
 import dataclasses
+import re
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import memopt
 from memopt.report.trace import Trace
-from memopt.sizes import parse_bytes
+from memopt.sizes import format_bytes, parse_bytes
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 
+CHARTS = ("eager", "memopt", "arena", "curve")
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+RELEASED = Path(__file__).parents[1] / "released" / "files" / "report.json"
+
+CUT_OFF = """[...document.querySelectorAll("main *, #tip")].filter((each) => {
+  const box = each.getBoundingClientRect();
+  const spills = each.clientWidth && each.scrollWidth > each.clientWidth + 1;
+  return box.width && (box.left < 0 || box.right > 390 || spills);
+}).map((each) => each.outerHTML.slice(0, 80))"""
 COLOURED_PIXELS = """id => {
   const canvas = document.getElementById(id);
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
@@ -28,34 +42,52 @@ def browser():
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens a report. The page may raise no error, and ask for nothing but itself."""
-    page, errors, requests = browser.new_page(offline=True), [], set()
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda message: errors.append(message.text))
-    page.on("request", lambda request: requests.add(request.url))
-    page.set_default_timeout(20_000)
+    pages, errors, requests = [], [], set()
     file = tmp_path / "report.html"
 
-    def open_report(report):
+    def open_report(report, **device):
+        pages.append(page := browser.new_page(offline=True, **device))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda said: "readback" in said.text or errors.append(said.text))
+        page.on("request", lambda request: requests.add(request.url))
+        page.set_default_timeout(20_000)
         report.save(file)
         page.goto(file.as_uri())
         return page
 
     yield open_report
-    page.close()
+    for page in pages:
+        page.close()
     assert not errors and requests == {file.as_uri()}
 
 
+@pytest.fixture(scope="module")
+def capped():
+    """Of a job that needs the host, and whose head runs in tiles."""
+
+    class Head(nn.Sequential):
+        def forward(self, x):
+            return nn.functional.cross_entropy(super().forward(x), x.argmax(1))
+
+    with torch.device("meta"):
+        model = Head(nn.Linear(2048, 2048), nn.GELU(), nn.Linear(2048, 1 << 15))
+    return memopt.profile(model, (1 << 14, 2048), memory="1.25GiB", card="T4")
+
+
+def chart(page, name, expression):
+    return page.evaluate(f"(c => {expression})(Chart.all.find(c => c.canvas.id == '{name}'))")
+
+
+def pixel(page, name, x, y):
+    return chart(page, name, f"({{x: c.x({x}), y: c.y({y})}})")
+
+
+def middle_of(page, tensor):
+    return pixel(page, "arena", (tensor.start + tensor.stop) / 2, tensor.offset + tensor.nbytes / 2)
+
+
 def hover_tensor(page, tensor):
-    """The tip over the middle of a tensor in the arena."""
-    middle = [(tensor.start + tensor.stop) / 2, tensor.offset + tensor.nbytes / 2]
-    x, y = page.evaluate(
-        """([step, offset]) => {
-          const chart = Chart.all.find((each) => each.canvas.id === "arena");
-          return [chart.x(step), chart.y(offset)];
-        }""",
-        middle,
-    )
-    page.hover("#arena", position={"x": x, "y": y})
+    page.hover("#arena", position=middle_of(page, tensor))
     return page.inner_text("#tip")
 
 
@@ -65,8 +97,10 @@ def column(page, number):
 
 def test_every_chart_is_drawn(show, report):
     page = show(report)
-    for chart in ("eager", "memopt", "arena", "curve"):
-        assert page.evaluate(COLOURED_PIXELS, chart) > 100, chart
+    for name in CHARTS:
+        assert page.evaluate(COLOURED_PIXELS, name) > 100, name
+        titles = chart(page, name, "[c.xAxis.title, c.yAxis.title]")
+        assert all(titles) and set(titles) < set(chart(page, name, "c.labels.map(l => l.text)"))
     keys = {tensor.key for tensor in report.memopt.trace.tensors if tensor.key}
     assert set(page.locator("#keys span").all_inner_texts()) == keys
 
@@ -91,7 +125,134 @@ def test_the_module_table_sorts_filters_and_sums(show, report):
     page.fill("#filter", "batchnorm")
     assert column(page, 2) == ["BatchNorm2d"] * 6
     page.check("#by-type")
-    assert column(page, 3) == [f"{6 * 2 * 16 * 4} B"]
+    assert (column(page, 1), column(page, 3)) == (["6 modules"], [f"{6 * 2 * 16 * 4} B"])
+
+
+def test_the_module_table_says_what_it_holds_and_follows_its_controls(show, report):
+    page = show(report)
+    page.fill("#filter", "  whole model ")
+    assert (column(page, 1), column(page, 3)) == (["Sequential (the whole model)"], ["0 B"])
+    page.fill("#filter", "<b>lstm")
+    assert not column(page, 1) and 'No module matches "<b>lstm"' in page.inner_text("#modules")
+
+    page.fill("#filter", "conv2d")
+    page.check("#by-type")
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_selector("#modules td >> text=7 modules")
+    assert page.input_value("#filter") == "conv2d" and column(page, 2) == ["Conv2d"]
+
+
+def test_each_points_budget_selects_its_plan(show, convnet):
+    model, shape = convnet[:3].cpu(), (16, 3, 32, 32)
+    report = memopt.profile(model, shape)
+    page = show(report)
+    assert len(report.tradeoffs) >= 3
+    assert "eager, measured" in chart(page, "curve", "c.labels.map(l => l.text)")
+    for point in report.tradeoffs:
+        time = 1e3 * report.memopt.seconds * point.time
+        page.hover("#curve", position=pixel(page, "curve", point.nbytes, time))
+        (shown,) = re.findall(r"budget=\S+", tip := page.inner_text("#tip"))
+        twin = eval(
+            f"memopt.optimize(model, shape, {shown})",
+            globals(),
+            locals() | {"model": copy.deepcopy(model)},
+        )
+        (plan,) = memopt.status(twin).plans
+        assert plan.peak_bytes == point.nbytes and format_bytes(plan.peak_bytes) in tip
+        assert shown in page.inner_text("#budgets")
+
+
+def test_the_whole_job_leads(show, report, capped):
+    page = show(capped)
+    lead = page.inner_text("main").partition("One step")[0]
+    assert "eager does not fit" in lead and "memopt fits" in lead and "left out" not in lead
+    assert page.inner_text("#verdict code") == capped.job.verdict.advice
+    state = page.locator("#job tr", has_text="optimizer state").locator("td").all_inner_texts()
+    assert "and on the host" in lead and state[3] == format_bytes(capped.job.host.optimizer_state)
+    assert re.search(r"tiled\s+Linear.* runs in \d+ tiles", page.inner_text("#decisions"))
+    assert "eager" in chart(page, "curve", "c.labels.map(l => l.text)")
+    assert not show(report).inner_text("#caveats")
+
+
+def test_a_report_of_the_first_format_shows(show):
+    page = show(memopt.Report.load(RELEASED))
+    assert "optimizer state" in page.inner_text("#job") and "again" in page.inner_text("main")
+    assert all(page.evaluate(COLOURED_PIXELS, name) > 100 for name in ("eager", "curve"))
+
+
+def test_hovering_marks_the_others_in_a_buffer(show, report):
+    page = show(report)
+    placed = sorted((t for t in report.memopt.trace.tensors if t.key), key=lambda t: -t.nbytes)
+    homes = [(t.key, t.offset) for t in placed]
+    tensor, mate, *more = (
+        t for t in placed if (t.key, t.offset) == max(homes[:20], key=homes.count)
+    )
+    stranger = next(
+        t
+        for t in placed
+        if t.offset >= tensor.offset + tensor.nbytes or t.offset + t.nbytes <= tensor.offset
+    )
+
+    def opacity(each):
+        at = middle_of(page, each)
+        return chart(page, "arena", f"c.pen.getImageData({at['x']}, {at['y']}, 1, 1).data[3]")
+
+    assert opacity(stranger) == 255
+    assert f"{1 + len(more)} other tensor" in hover_tensor(page, tensor)
+    assert opacity(mate) == 255 > opacity(stranger)
+
+
+def test_hover_snaps_to_the_peak(show, report):
+    page, trace = show(repeated(report, 3)), repeated(report, 3).eager.trace
+    at = pixel(page, "eager", trace.peak_step + 0.5, trace.peak / 2)
+    for miss, snaps in ((9, True), (-9, True), (40, False)):
+        page.hover("#eager", position=at | {"x": at["x"] + miss})
+        assert (f"{format_bytes(trace.peak)}, the peak" in page.inner_text("#tip")) == snaps
+
+
+def test_charts_work_by_keyboard(show, report):
+    page, peak = show(report), report.eager.trace.peak_step
+
+    def tip_after(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        return page.inner_text("#tip") if page.is_visible("#tip") else ""
+
+    assert "this plan" in tip_after("Tab") and "budget=" in tip_after("Home")
+    page.focus("#eager")
+    assert f"step {peak + 1}:" in tip_after("ArrowRight") and "the peak" in tip_after("p")
+    assert "step 0:" in tip_after("+", "+", "Home")
+    assert chart(page, "eager", "c.xAxis.range") == [0, len(report.eager.trace.steps) / 4]
+    assert not tip_after("Escape") and not chart(page, "eager", "c.xAxis.zoomed")
+    first = tip_after("Tab", "Tab")
+    assert "in its buffer" in first and {tip_after("ArrowUp"), tip_after("ArrowDown")} != {first}
+
+
+def test_charts_work_by_touch(show, report):
+    page, trace = show(report, **PHONE), report.eager.trace
+    page.tap("#eager", position=pixel(page, "eager", trace.peak_step, trace.peak / 2))
+    assert page.is_visible("#tip") and "the peak" in page.inner_text("#tip")
+    assert not page.evaluate(CUT_OFF)
+
+    box, finger = page.locator("#eager").bounding_box(), page.context.new_cdp_session(page)
+    for kind, xs in (("Start", [120]), ("Move", [160]), ("Move", [220]), ("End", [])):
+        points = [{"x": x, "y": box["y"] + 100} for x in xs]
+        finger.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+    page.tap("#eager + button")
+    assert not chart(page, "eager", "c.xAxis.zoomed") and not page.is_visible("#tip")
+
+
+def test_nothing_is_cut_or_left_out_on_a_phone(show, report, capped):
+    for each in (report, capped):
+        page = show(each, **PHONE)
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert not page.evaluate(CUT_OFF)
+        # A label that would cover another is not drawn.
+        labels = page.evaluate("Chart.all.map(c => c.labels.map(l => l.text).join('|'))")
+        assert all("backward" in drawn and "|peak " in drawn for drawn in labels[:2])
+        assert "this plan" in labels[-1] and "eager" in labels[-1]
+        assert all(drawn.count("|") >= 6 for drawn in labels)
 
 
 def repeated(report, times):
@@ -147,4 +308,10 @@ def test_twelve_hundred_layers_stay_usable(show, report):
 def test_a_report_with_no_arena_and_no_measurements(show, mlp):
     page = show(memopt.profile(mlp, (64, 64), sharing="none", mode="inference", measure=False))
     assert "no arena" in page.inner_text("#arena-caption")
-    assert "measured" not in page.inner_text("#summary")
+    assert "measured" not in page.inner_text("#summary") and not page.inner_text("#caveats")
+
+
+def test_a_job_without_an_optimizer_says_so(show, mlp):
+    report = memopt.profile(mlp[0], (8, 64), measure=False)
+    assert "state is left out" in show(report).inner_text("#caveats")
+    assert "state is left out" in str(report)
