@@ -95,6 +95,13 @@ def dropout_as_on_a_card() -> Iterator[None]:
         yield
 
 
+def trace_like(tensor: torch.Tensor, example: torch.Tensor) -> None:
+    """Inside a backend: a tensor that Dynamo has not seen would have all its sizes left open."""
+    contexts = torch._guards.TracingContext.get().tensor_to_context
+    if example in contexts:
+        contexts[tensor] = contexts[example]
+
+
 def leave_open(tensor: torch.Tensor, dim: int) -> None:
     """Have Dynamo trace it with this size symbolic, unless the model's code fixes it."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)

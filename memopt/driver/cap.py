@@ -203,7 +203,7 @@ class Cap:
         if not self.streams and self._overflows(weights):
             self.streams, self._fixed = True, -1
         if self.streams:
-            products.intercept()
+            self._serve_streaming()
         large = self._large(weights, self.shares) if self.streams else []
         self._check_host(large)
         streaming = {id(each) for each in (*large, *known.streaming())}
@@ -216,6 +216,9 @@ class Cap:
             self._fixed, self.epoch = fixed + self.nbytes // 200, self.epoch + 1
         self.sender.watch([each for each in known.streaming() if each.requires_grad])
         self._place()
+
+    def _serve_streaming(self) -> None:
+        products.intercept()
 
     def _outline(self, weights: Sequence[torch.Tensor]) -> Hashable:
         each = tuple((id(w), w.data_ptr(), w.requires_grad) for w in weights)

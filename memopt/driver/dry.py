@@ -5,19 +5,21 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
+from ..capture.like_layers import Copier, Likes, Unlike
 from ..capture.sizes import Given
 from ..errors import BudgetError
 from ..host.residence import Residence
 from ..plan.machine import Machine
 from ..runtime import whole_blocks
-from .call import Call
+from .call import Call, EndOfRehearsal
 from .cap import Cap
 from .graph import Graph
 from .manager import Manager
 from .options import Options
 from .runner import Runner
+from .tracer import Tracer, backend
 from .variants import Variants
 
 _AMPLE_HOST_BYTES = 1 << 40
@@ -48,6 +50,9 @@ class DryCap(Cap):
 
     def _check_host(self, leaving: Sequence[torch.Tensor]) -> None:
         """The report says what the host needs."""
+
+    def _serve_streaming(self) -> None:
+        """The process stays as it is."""
 
     def host_room(self) -> int:
         return super().host_room() if self.host_is_known else _AMPLE_HOST_BYTES
@@ -80,6 +85,23 @@ class DryManager(Manager):
         """If it `accumulates`, its plans are for a call that finds gradients from earlier ones."""
         super().__init__(options, may_run, cap)
         self.accumulates = accumulates
+        self._copier: Copier | None = None
+
+    def copy_layers(self, likes: Likes) -> None:
+        """Do not trace these. A call then raises `Unlike` if they must be traced after all."""
+        self._copier = copier = Copier(likes)
+
+        def expanding(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+            whole, weights = copier.expanded(module, examples)
+            run = backend(whole, [*examples, *weights])
+            return lambda *inputs: run(*inputs, *weights)
+
+        self.tracer = Tracer(expanding)
+
+    def trace_all_layers(self) -> None:
+        if self._copier is not None:
+            self._copier.undo()
+            self._copier, self.tracer = None, Tracer()
 
     def price_as(self, device: torch.device, machine: Machine) -> None:
         self._machines[device] = machine
@@ -94,8 +116,13 @@ class DryManager(Manager):
         return call
 
     def make(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call.may_run = True  # the model is a copy
-        return super().make(call, function, args, kwargs)
+        call.may_run = self._copier is None  # the model is a copy, but must have all its layers
+        try:
+            return super().make(call, function, args, kwargs)
+        except EndOfRehearsal:
+            if self._copier is not None and not call.sites:
+                raise Unlike from None
+            raise
 
     def outgrow(self, error: BudgetError) -> None:
         """Have the weights stream. If they do already, raise a CapError."""

@@ -22,7 +22,7 @@ def _enter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     call, code, broken = current(), compat.dynamo.traced_code(), compat.dynamo.graph_break(module)
     assert call.module is not None
     paths = {id(each): path for path, each in call.module.named_modules()}
@@ -62,7 +62,8 @@ def _forward_of(kind: type[nn.Module]) -> Any:
 
 
 class Tracer:
-    def __init__(self) -> None:
+    def __init__(self, backend: Callable[..., Any] = backend) -> None:
+        self._backend = backend
         self.frames = Frames(_enter.__code__.replace())  # Dynamo caches by code object
         weakref.finalize(self, compat.dynamo.forget_variants, self.frames.entry).atexit = False
         self._forwards: dict[type[nn.Module], Callable[..., Any]] = {}  # as they were traced
@@ -83,7 +84,9 @@ class Tracer:
     def run(self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._compiled is None:
             entry = types.FunctionType(self.frames.entry, self._globals)
-            self._compiled = compat.dynamo.compile_scoped(entry, _backend, lambda: current().judge)
+            self._compiled = compat.dynamo.compile_scoped(
+                entry, self._backend, lambda: current().judge
+            )
         if not call.number and call.module is not None:
             self._note_hooks(call.module)
         for module in self._hooked:

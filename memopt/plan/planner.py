@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Hashable
 
 from ..ir import Form, Op, Program, Storage
+from ..ops.base.kinds import cpu_stands_in
 from .budget import Budget
 from .candidates import Baseline, Candidates
 from .chooser import choose, nearest, with_offload
@@ -132,7 +133,8 @@ def _cublas_bytes(step: Step, machine: Machine, eager: int) -> tuple[int, int]:
     """cuBLAS's workspaces in eager's peak, and in a plan's."""
 
     def uses_cublas(program: Program) -> bool:
-        return program.device.type == "cuda" and any(op.kind.uses_cublas for op in program.ops)
+        on_card = program.device.type == "cuda" or cpu_stands_in.get()
+        return on_card and any(op.kind.uses_cublas for op in program.ops)
 
     in_eager = [call.eager.full for call in step.calls if uses_cublas(call.eager.full)]
     users = in_eager or [call.ours.full for call in step.calls if uses_cublas(call.ours.full)]

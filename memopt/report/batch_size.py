@@ -187,7 +187,7 @@ class _Search:
 
         def record(subject: Subject) -> tuple[Parts, int]:
             trace = holding_outputs(record_call(subject, self.loop.on_card))
-            beside = _beside(trace)
+            beside, self.request.likes = _beside(trace), subject.likes
             return self.loop.eager(trace, subject, self.limit - beside), beside
 
         return self.request.run(record, True, self._resize(size))

@@ -15,10 +15,8 @@ from .request import Request
 from .subject import Subject, storage_bytes
 from .trace import Trace
 
-# On an H100: cuBLAS's workspace for forward's thread, and again for backward's.
-_CUBLAS_BYTES = 64 << 20
-# Beside a plan: those, the loss, and the blocks that clipping and the first call leave behind.
-_UNPLANNED_BYTES = _CUBLAS_BYTES + (128 << 20)
+# Beside a plan: the loss, and the blocks that clipping and the first call leave behind.
+_UNPLANNED_BYTES = 128 << 20
 
 
 class Loop:
@@ -27,6 +25,7 @@ class Loop:
     def __init__(self, request: Request, optimizer: OptimizerLike | None) -> None:
         self.request, model = request, request.model
         self.on_card = request.target.is_card
+        self._cublas_bytes = request.target.cublas_bytes * (1 + request.trains)
         self.weights = storage_bytes([*model.parameters(), *model.buffers()])
         trained = (each for each in model.parameters() if each.requires_grad)
         self.gradients = storage_bytes(trained) * request.trains
@@ -67,10 +66,10 @@ class Loop:
             return parts
         sizes = [*self._sizes, *(storage_bytes([each]) for each in set(subject.inputs))]
         events = list(allocator.loop_events(sizes, trace, self.optimizer, accumulates))
-        limit -= _CUBLAS_BYTES
+        limit -= self._cublas_bytes
         while (reserved := allocator.reserved_bytes(events, limit)) > limit:
             limit = reserved
-        return parts._replace(allocator=max(0, reserved - parts.total) + _CUBLAS_BYTES)
+        return parts._replace(allocator=max(0, reserved - parts.total) + self._cublas_bytes)
 
     def memopt(self, planning: Planning, eager: Parts, limit: float) -> tuple[Parts, Parts]:
         """What is on the card, and what is on the host."""
@@ -78,7 +77,9 @@ class Loop:
         peak = forecast.peak_bytes - planning.dropped_bytes
         if forecast.eager or not forecast.plans:  # plans do not cover it, so count on no saving
             peak = max(peak, eager.gradients + eager.activations - storage_bytes(subject.inputs))
-        slack = (forecast.waste_bytes + self._rounding + _UNPLANNED_BYTES) * self.on_card
+        slack = forecast.waste_bytes + self._cublas_bytes
+        if self.on_card and not forecast.streams:
+            slack += self._rounding + _UNPLANNED_BYTES
         if (cap := planning.cap) is None:
             parts, host = self.parts(peak, subject), Held(0, 0, 0, planning.parked_bytes)
             if parts.optimizer_step and self.on_card:  # the arena stays cached while there is room

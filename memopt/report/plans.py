@@ -1,6 +1,7 @@
 """Turn the driver's forecast of a call into a report's records."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from .. import api, ir
+from ..capture.like_layers import Unlike
 from ..driver.dry import DryCap, DryManager
 from ..driver.examples import Example
 from ..driver.forecast import Forecast
@@ -49,9 +51,11 @@ class Planning:
         self._manager = DryManager(options, measure, self.cap, request.accumulate > 1)
         forward.manager = self._manager
         self.accumulates = self.cap is not None or request.accumulate > 1
-        if (named := target.named) is not None:
-            triton = named.triton and options.kernels != "torch"
-            self._manager.price_as(target.device, dataclasses.replace(named, triton=triton))
+        if target.is_card and not measure:
+            self._manager.price_as(target.device, target.untried(options))
+        if subject.fake_mode is not None and request.likes:
+            modules = list(model.modules())
+            self._manager.copy_layers({modules[a]: modules[b] for a, b in request.likes})
         self.plan()
 
     def plan(self) -> None:
@@ -59,8 +63,13 @@ class Planning:
         subject = self.subject
         example = Example(subject.args, subject.kwargs, "this input")
         faking = None if subject.fake_mode is None else subject.faking
+        forecast = functools.partial(Forecast, subject.model, self._manager, example, faking)
         with torch.set_grad_enabled(subject.training):
-            self.forecast = Forecast(subject.model, self._manager, example, faking)
+            try:
+                self.forecast = forecast()
+            except Unlike:
+                self._manager.trace_all_layers()
+                self.forecast = forecast()
         if self.cap is not None:
             self.cap.stepped()
 

@@ -180,6 +180,7 @@ class Profiler:
         states = module_state.random_states(model)
         with doing("following eager's tensors"):
             trace = record_call(subject, self.loop.on_card)
+        self.request.likes = subject.likes
         # A model that counts its calls, or draws lots, may write to its weights in a later step.
         steady = attributes == module_state.plain_attributes(model)
         large = storage_bytes(model.parameters()) > _COPIED_WEIGHT_BYTES

@@ -16,6 +16,7 @@ from ..compat.autograd import nodes_made, running_node
 from ..compat.operators import TorchDispatchMode, mutates
 from ..compat.tensors import tensor_leaves, view_base
 from . import workspaces
+from .likeness import Likeness
 from .subject import Subject, losses
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Lifetime, Step, Trace, short_name
 
@@ -37,15 +38,21 @@ class Recorder(TorchDispatchMode):
         self._node_modules: dict[int, int] = {}
         self._sums: list[tuple[int, int]] = []  # (step, the gradient that it adds to)
 
-    def follow(self, module: nn.Module, number: int) -> None:
+    def follow(self, module: nn.Module, number: int, likeness: Likeness) -> None:
         """Note when the module runs. Hooks would turn some of PyTorch's fast paths off."""
 
         def forward(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            steps, lives = len(self.steps), len(self.lives)
             self._modules.append(number)
             try:
-                return inner(*args, **kwargs)
+                result = inner(*args, **kwargs)
             finally:
                 self._modules.pop()
+            if module in likeness.layers:
+                ops = (step.op for step in self.steps[steps:])
+                sizes = (life.nbytes for life in self.lives[lives:])
+                likeness.saw(number, args, kwargs, result, (*ops, *sizes))
+            return result
 
         wrapper = functools.partial(forward, module.forward)
         vars(module)["forward"] = functools.update_wrapper(wrapper, module.forward)
@@ -114,14 +121,15 @@ def record_step(subject: Subject) -> Trace:
 
 def record_call(subject: Subject, on_card: bool) -> Trace:
     """As `record_step`, but beside a loss the other outputs are let go before backward."""
-    recorder = Recorder(subject.device, on_card)
+    recorder, likeness = Recorder(subject.device, on_card), Likeness(subject.model)
     for number, module in enumerate(subject.model.modules()):
-        recorder.follow(module, number)
+        recorder.follow(module, number, likeness)
     with subject.faking(), recorder:
         outputs = subject.forward()
         boundary, returned = len(recorder.steps), recorder.indices(outputs)
         outputs = losses(outputs) or outputs
         subject.backward(outputs)
+    subject.likes = list(likeness.found())
     weights = enumerate(subject.model.parameters())
     subject.only_read = {
         n for n, p in weights if id(p.untyped_storage()) not in recorder.overwritten

@@ -75,6 +75,7 @@ class Request:
         self.device, self.card = self.target.device, card
         self.accumulate, self.input_size = accumulate, input_size
         self.shared: set[int] = set()  # ids of parameters that real subjects need no copy of
+        self.likes: list[tuple[int, int]] = []  # as `Likeness` found them, in an eager call
         self.on_meta = any(parameter.is_meta for parameter in self.model.parameters())
         self.whole_job = whole_job or card is not None or self.memory is not None
         self._readings = list(examples.examples_for(self.model, input_size, inputs, kwargs, _blank))

@@ -29,6 +29,7 @@ class Subject:
     training: bool  # whether a step has gradients enabled
     fake_mode: FakeTensorMode | None  # set where the tensors have shapes but no memory
     only_read: set[int] = field(default_factory=set)  # parameters that a recorded step left alone
+    likes: list[tuple[int, int]] = field(default_factory=list)  # its layers that did the same
 
     @property
     def inputs(self) -> list[torch.Tensor]:

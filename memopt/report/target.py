@@ -11,15 +11,31 @@ import torch
 from .. import host_memory
 from ..compat.prediction import dropout_as_on_a_card
 from ..driver.cap import cap_bytes
+from ..driver.options import Options
 from ..errors import BadInput, setting
+from ..ir import Op
 from ..ops.base.kinds import cpu_stands_in
 from ..plan.machine import CARDS, Card, Machine
 from ..runtime.probe import machine_in_hand
 from ..sizes import parse_bytes, parse_percent
+from . import workspaces
 
 USUAL_CARD = "H100"  # where there is no GPU, and none is named
 _CONTEXT_BYTES = 512 << 20  # what CUDA takes of a card for itself
 _CPU = torch.device("cpu")
+
+
+class _Untried(NamedTuple):
+    """What trials would find on a card."""
+
+    thread_bytes: int
+
+    def workspace(self, op: Op) -> int | None:
+        """None leaves it to the planner's own estimate."""
+        return workspaces.attention_backward(op.name, op.args)
+
+    def cublas_bytes(self, device: torch.device, backward: bool) -> int:
+        return self.thread_bytes * (1 + backward)
 
 
 class Target(NamedTuple):
@@ -53,6 +69,20 @@ class Target(NamedTuple):
     def machine(self) -> Machine:
         """For its speeds."""
         return self.named or machine_in_hand(self.device, False, False, False)
+
+    def untried(self, options: Options) -> Machine:
+        """A card to plan for, on which nothing is run."""
+        if self.named is None:
+            triton = options.uses_triton(self.device)
+        else:
+            triton = self.named.triton and options.kernels != "torch"
+        return dataclasses.replace(self.machine, triton=triton, trials=_Untried(self.cublas_bytes))
+
+    @property
+    def cublas_bytes(self) -> int:
+        """The workspace that PyTorch gives cuBLAS for each thread: forward's, and backward's."""
+        card = self.machine.card
+        return 0 if card is None else (33 if card.capability >= (9, 0) else 9) << 20
 
     @property
     def name(self) -> str:

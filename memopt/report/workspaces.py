@@ -4,6 +4,7 @@ The planner tries a plan's calls out, or bounds them with a margin. These are ea
 the user's layout, and the estimates aim at the measured peak.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,13 +22,26 @@ def estimate(op: Any, args: Sequence[Any], results: Sequence[Tensor], on_card: b
     if op is aten.convolution_backward.default:
         return _convolution(args[1], args[2], args[0], args[4:10], on_card, backward=True)
     name = op.overloadpacket.__name__
-    if name.startswith("_scaled_dot_product") and name.endswith("backward") and on_card:
-        return 4 * args[1].numel()  # the query's gradient is summed in float32
+    if on_card and (nbytes := attention_backward(name, args)) is not None:
+        return nbytes
     if name == "_transformer_encoder_layer_fwd":  # a whole layer: attention, then its hidden units
         return args[0].nbytes * max(5, 1 + len(args[14]) // args[1])
     if op is aten.native_layer_norm.default and not args[0].is_contiguous():
         return args[0].nbytes
     return 0
+
+
+def attention_backward(name: str, args: Sequence[Any]) -> int | None:
+    """On a card. None for any other operator. The arguments may be tensors or a plan's views.
+
+    The query's gradient is summed in float32. Grouped keys' and values' are first made once for
+    each of the query's heads.
+    """
+    if not ("scaled_dot_product" in name and "backward" in name):
+        return None
+    query, key, value = args[1:4]
+    group = query.shape[1] // key.shape[1]
+    return 4 * math.prod(query.shape) + (key.nbytes + value.nbytes) * group * (group > 1)
 
 
 def _convolution(
