@@ -20,6 +20,7 @@ _ELEMENTWISE = {
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
 }
 _BY_MATRIX = {optim.Adafactor, optim.Muon}
+_OVERSIZED = 2  # pieces
 
 
 def can_step(optimizer: optim.Optimizer) -> bool:
@@ -61,16 +62,24 @@ class Stepper:
     @torch.no_grad()
     def run(self) -> None:
         rising, falling = deque[_Batch](), deque[tuple[link.Arrival, Any]]()
+
+        def advance(most: int) -> None:
+            while len(rising) > most:
+                falling.append(self._step(rising[0]))
+                rising.popleft()
+            while len(falling) > most:
+                falling[0][0]()
+                falling.popleft()
+
         try:
             for group, parts in self._batches():
+                # A large matrix that cannot be divided has the room to itself.
+                alone = parts[0].of(parts[0].weight).nbytes > _OVERSIZED * self.piece
+                if alone:
+                    advance(0)
                 rising.append(self._upload(group, parts))
-                if len(rising) > 1:
-                    falling.append(self._step(rising[0]))
-                    rising.popleft()
-                if len(falling) > 1:
-                    falling[0][0]()
-                    falling.popleft()
-            falling.extend(map(self._step, rising))
+                advance(0 if alone else 1)
+            advance(0)
         finally:
             for arrival in (*(each.arrival for each in rising), *(each for each, _ in falling)):
                 arrival()

@@ -9,9 +9,9 @@ from unittest import mock
 
 import pytest
 import torch
-from host.capped import CAP, DEVICE, assert_like_resident, capped, network, on_host
+from host.capped import CAP, DEVICE, WIDTH, assert_like_resident, capped, network, on_host
 from links import stall
-from torch import optim
+from torch import nn, optim
 
 from memopt.host import blocks
 
@@ -163,3 +163,11 @@ def test_after_running_out_of_memory_in_a_step_all_can_be_saved(earlier_steps, m
     assert all(each.isfinite().all() for one in state["state"].values() for each in one.values())
     first, second = descend(model, optimizer)
     assert second < first
+
+
+def test_large_matrices_that_are_stepped_whole_take_turns():
+    def scenario(model):
+        return descend(model, KINDS["Muon"](matrices(model), lr=1e-2))
+
+    start = nn.Sequential(*(nn.Linear(WIDTH, 3 * WIDTH) for _ in range(6)))
+    assert on_host(assert_like_resident(scenario, start, tolerance=1e-3))
