@@ -21,7 +21,7 @@ from ..ops import transfers
 from ..plan.budget import Budget
 from ..runtime import whole_blocks
 from ..runtime.forward import Forward
-from ..sizes import parse_bytes, parse_percent
+from ..sizes import format_bytes, parse_bytes, parse_percent
 from . import converting, moving
 from .limiter import Limiter
 from .shares import Outside, Shares
@@ -29,6 +29,7 @@ from .shares import Outside, Shares
 _FULLEST = 0.92  # of what is usable: if weights and their state take more, no step fits beside them
 _HOST_SHARE = 0.75  # of this process's memory
 _HEADROOM = 1.1  # over a step's peak, so that a slightly larger step moves nothing
+_LOSS_GROWTH = 1.25  # at least, as each enlargement of its room costs a search
 
 
 def cap_bytes(memory: Any, device: torch.device) -> int:
@@ -57,8 +58,8 @@ class Cap:
         self.streams = False
         self.sender = Sender(self.residence, self.shares.lookahead)
         self.epoch = 0  # plans of an earlier one no longer hold
-        # In bytes: what never streams, the largest step, and what is kept free for steps.
-        self._fixed = self._step = self._working = 0
+        # In bytes: what never streams, the largest step, and what is kept free for steps and a loss.
+        self._fixed = self._step = self._working = self._loss_bytes = 0
         self._outside = Outside()
         self._forwards = weakref.WeakSet[Forward]()
         self._at_first = self._others = 0  # on the card: of its weights, and of small strangers
@@ -168,6 +169,12 @@ class Cap:
         """For code that runs beside the plans, where the allocator is not held to the cap."""
         if (most := Outside._make(map(max, outside, self._outside))) != self._outside:
             self._outside, self._seen, self.epoch = most, None, self.epoch + 1
+
+    def leave_room_for_a_loss(self, needed: int) -> None:
+        if needed > max(left := self._loss_bytes, self.nbytes // 32):  # less fits beside the batch
+            self._loss_bytes = max(needed, int(_LOSS_GROWTH * left))
+            self.leave_room(Outside(known_bytes=self._loss_bytes))
+            self.settle()
 
     def _waiting_bytes(self) -> int:
         """What earlier calls have saved, for a backward that is still to come."""
@@ -290,4 +297,9 @@ class Cap:
         weights, cap = self._weights(anywhere=True), self.nbytes
         while cap == self.nbytes or self._left_by(Shares(cap), weights) < peak_bytes:
             cap += cap // 100 + 1
+        if 2 * self._loss_bytes > peak_bytes:
+            culprit = (
+                f"the loss, which gets {format_bytes(self._loss_bytes)} since it is computed "
+                "outside the model (inside, it would be planned too)"
+            )
         return CapError(self.nbytes, cap, culprit)

@@ -53,6 +53,9 @@ class Manager:
 
     def _forget_plans(self) -> None:
         self.variants: dict[Graph, Variants] = {}
+        self._forget_steps()
+
+    def _forget_steps(self) -> None:
         self._epoch = self.cap and self.cap.epoch
         self.steps = Steps(self.cap.budget() if self.cap else Budget.parse(self.options.budget))
 
@@ -197,6 +200,10 @@ class Manager:
         found = self.variants[graph].runner(given.values, call, serves, make)
         if isinstance(found, str) or not (self.cap and graph.whole):
             return found
+        self.cap.leave_room_for_a_loss(found.loss_bytes(given.values))
+        if self.cap.epoch != self._epoch:
+            self._forget_steps()
+            return self._runner(graph, given, call)
         if (error := self.steps.shortfall([call.next_site(found, given.tensors)])) is None:
             return found
         del self.variants[graph]  # or its plan would serve the next, smaller batch

@@ -29,6 +29,8 @@ from ..runtime.rerun import Rerun
 from ..runtime.stages import Topology
 from .graph import Graph, Programs
 
+_LOSS_BYTES = 12  # for an element: cross-entropy's backward holds three copies in float32
+
 planning = threading.RLock()  # one thread plans or compiles at a time
 
 
@@ -46,6 +48,8 @@ class Runner:
         self.program, self.eager_program, results = programs
         self.guards = Guards(self.program.symbols)
         self._results = formula(self.program.symbols, results)
+        differentiable = tuple(view.shape for view in self.program.tangents.values())
+        self._output_shapes = formula(self.program.symbols, differentiable)
         self.ran_eagerly, self.job = ran_eagerly, job
         self.topology = Topology(self.program, policy.lookahead / 4 or math.inf)
         self.rerun = Rerun(graph.joint.run_eagerly, self.program, graph.autocast)
@@ -64,6 +68,12 @@ class Runner:
         if not losses or not self.graph.whole:
             return self.topology.pattern(self.topology.outputs)
         return self.topology.pattern([*losses, *self.topology.independent_of(losses)])
+
+    def loss_bytes(self, values: Values) -> int:
+        """What the caller's loss may need beside the plan, unless the graph gives one itself."""
+        tangents, shapes = self.program.tangents.values(), self._output_shapes(values)
+        each = ((_LOSS_BYTES - t.dtype.itemsize) * math.prod(s) for t, s in zip(tangents, shapes))
+        return max(each, default=0) if all(shapes) else 0
 
     def finds_gradients(self, inputs: Sequence[torch.Tensor]) -> bool:
         """Whether earlier steps have left some on the parameters that it trains."""

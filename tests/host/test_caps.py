@@ -101,6 +101,35 @@ def test_a_batch_that_is_too_large_is_refused_and_the_next_one_runs():
     assert_like_resident(scenario)
 
 
+class Logits(Tied):
+    """Its idle layers take whatever room is left."""
+
+    def forward(self, ids):
+        return self.layers[0](self.table(ids)).half().repeat(1, 32)
+
+
+def test_a_loss_outside_the_model_has_room_as_batches_grow():
+    def scenario(model):
+        optimizer, numbers = optim.SGD(model.parameters(), 0.1), []
+        for rows in (WIDTH // 32, WIDTH // 4):
+            ids = batch(0, rows)
+            logits = model(ids)
+            (loss := torch.nn.functional.cross_entropy(logits.float(), ids.roll(1))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            numbers.append(loss.item())
+        return numbers
+
+    start = network(Logits, depth=48).requires_grad_(False)
+    start.layers[0].bias.requires_grad_()
+    assert_planned(assert_like_resident(scenario, start, 2 * CAP))
+
+
+def test_a_loss_that_cannot_fit_is_named():
+    with pytest.raises(memopt.BudgetError, match=r"the loss, .* outside the model"):
+        capped(network(Logits, depth=1), example_inputs=batch(0, WIDTH))
+
+
 def test_too_little_host_memory_is_an_error_before_anything_moves(monkeypatch):
     monkeypatch.setattr(host_memory, "available", lambda: CAP // 4)
     with pytest.raises(MemoryError, match=r"\(\d+ bytes\) more of the host's memory"):
