@@ -85,6 +85,25 @@ class Sparse(Tied):
         return self.stack(self.layers, rows).square().mean()
 
 
+def test_a_long_batch_parks_what_cannot_be_recomputed(monkeypatch):
+    class Noisy(Tied):
+        @staticmethod
+        def stack(layers, x):
+            for layer in layers:
+                x = x + (layer(x) + torch.randn_like(x)).tanh() / 4
+            return x
+
+    def scenario(model):
+        torch.manual_seed(1)
+        (loss := model(batch(0, WIDTH))).backward()
+        optim.SGD(model.parameters(), 0.1).step()
+        return [loss.item()]
+
+    stall(monkeypatch, "copies", DEVICE)
+    ours = assert_like_resident(scenario, network(Noisy, depth=24))
+    assert memopt.status(ours).placement.host.activations > CAP // 4
+
+
 def test_sparse_gradients():
     def scenario(model):
         both = optim.SparseAdam([model.table.weight]), optim.SGD(model.layers.parameters(), 0.1)

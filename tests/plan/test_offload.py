@@ -1,14 +1,18 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from compare import Lambda, assert_planned, observe, step_names
 from links import stall
 from memory import step_bytes
-from planning import planned, priced_as
+from planning import plan_of, planned, priced_as
 from torch import nn
 
 import memopt
+from memopt.ir import Form, OpKind
+from memopt.ops import transfers
+from memopt.plan.verify import InvalidPlan, verify
 from memopt.runtime import probe
 
 ROWS = (4096, 512)
@@ -62,6 +66,18 @@ def test_parked_tensors_leave_before_forward_returns_and_within_the_cap(device, 
     if device.type == "cuda":
         assert step_bytes(ours, x) <= step_bytes(plain, x)
     assert_planned(ours)
+
+
+def test_the_verifier_sees_a_copy_that_is_not_awaited(device):
+    with priced_as("H100"):
+        plan = plan_of(memopt.optimize(noisy(3).to(device), ROWS, budget="min", offload=True))
+    verify(plan)
+    steps = plan.schedule.instructions
+    at = next(at for at, each in enumerate(steps) if each.op.kind is transfers.SENDING.finish)
+    idle = replace(steps[at], op=replace(steps[at].op, kind=OpKind(Form.ALLOCATES), reads=()))
+    schedule = replace(plan.schedule, instructions=(*steps[:at], idle, *steps[at + 1 :]))
+    with pytest.raises(InvalidPlan, match=r"not awaited|before it arrives"):
+        verify(replace(plan, schedule=schedule))
 
 
 @pytest.mark.parametrize(
