@@ -58,7 +58,7 @@ class Cap:
         self.streams = False
         self.sender = Sender(self.residence, self.shares.lookahead)
         self.epoch = 0  # plans of an earlier one no longer hold
-        # In bytes: what never streams, the largest step, and what is kept free for steps and a loss.
+        # In bytes: what never streams, the largest step, and the room for steps and for a loss.
         self._fixed = self._step = self._working = self._loss_bytes = 0
         self._outside = Outside()
         self._forwards = weakref.WeakSet[Forward]()
