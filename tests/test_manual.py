@@ -1,8 +1,9 @@
-"""Every Python example in the manual runs, and links lead somewhere."""
+"""The manual's Python examples run, its commands are valid, and its links lead somewhere."""
 
 import pathlib
 import queue
 import re
+import shlex
 import socket
 import warnings
 
@@ -14,13 +15,21 @@ from compare import assert_planned
 from torch import nn
 
 import memopt
+from memopt import cli
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def examples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each `memopt` command on the page."""
+    text = "".join(examples(page, "sh")).replace("\\\n", " ")
+    lines = (shlex.split(line, comments=True) for line in text.splitlines())
+    return [words[words.index("memopt") + 1 :] for words in lines if "memopt" in words]
 
 
 @pytest.fixture
@@ -38,27 +47,67 @@ def run(device, tmp_path, monkeypatch):
     return run
 
 
+def tiny_llama(vocabulary=32):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=vocabulary, num_hidden_layers=1, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
 def test_readme(run, device):
-    model = memopt.resnet.build("resnet", "cifar10", 20).to(device)
-    images = torch.randn(128, 3, 32, 32, device=device)
-    labels = torch.zeros(128, device=device).long()
-    run(*examples("README.md"), model=model, images=images, labels=labels, loss=nn.NLLLoss())
-    assert_planned(model)
+    resnet, llama = memopt.resnet.build("resnet", "cifar10", 20).to(device), tiny_llama()
+    images = torch.randn(64, 3, 32, 32, device=device)
+    labels, ids = torch.zeros(64, device=device).long(), torch.randint(32, (2, 8), device=device)
+    given = {"images": images, "labels": labels, "batch": {"input_ids": ids, "labels": ids}}
+    run(*examples("README.md"), resnet=resnet, llama=llama, loss=nn.NLLLoss(), **given)
+    assert_planned(resnet)
+    assert_planned(llama)
+    memopt.restore(llama)
+
+
+def test_tutorial(run, capsys):
+    def wording(text):
+        return {" ".join(re.sub(r"\b[\d.]+( [KMG]iB)?", "N", x).split()) for x in text.splitlines()}
+
+    page = "docs/tutorial.md"
+    assert cli.main(commands(page)[0]) == 0
+    names = run(*examples(page))
+    printed = capsys.readouterr().out
+    assert wording("".join(examples(page, "text"))) <= wording(printed)
+    eager, ours = (
+        [float(each) for each in losses.split(",")]
+        for losses in re.findall(r"^\[(.*)\]$", printed, re.MULTILINE)
+    )
+    assert ours == pytest.approx(eager, abs=0.01)
+    assert_planned(names["model"])
+    assert names["plan"].peak_bytes <= 0.4 * names["plan"].eager_peak_bytes
 
 
 def test_interface(run):
     assert run(*examples("docs/interface.md"))["status"].planned_calls == 1
 
 
-def test_language_models(run, device, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
-    ids = torch.randint(32, (2, 8), device=device)
-    given = {"name": "model", "batch": {"input_ids": ids, "labels": ids}}
-    assert_planned(
-        run(*examples("docs/language-models.md"), transformers=transformers, **given)["model"]
+def test_language_models(run):
+    pytest.importorskip("trl")
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "end": 1}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="end", pad_token="end"
     )
+    for each in (tokenizer, tiny_llama()):  # a folder of the hub's name is read in its place
+        each.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = run(*examples("docs/language-models.md"))["model"]
+    assert_planned(model)
+    assert memopt.status(model).planned_calls == 3
+    memopt.restore(model)
+
+
+def test_whole_job(run, capsys):
+    memopt.restore(run(*examples("docs/whole-job.md"), model=nn.Linear(2, 2))["model"])
+    assert "within 8.00 GiB" in capsys.readouterr().out
 
 
 def test_eager(run):
@@ -142,6 +191,17 @@ def test_distributed(run, device, one_rank, number):
 
 
 @pytest.mark.parametrize("page", PAGES)
+def test_commands(page):
+    for arguments in commands(page):
+        assert cli._parse(arguments).run
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text()):
         assert ((ROOT / page).parent / target).exists(), target
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"]({page})" not in readme] == []
