@@ -118,8 +118,8 @@ def test_min_is_the_smallest_even_where_the_last_candidate_packs_badly(monkeypat
     found = candidates_of(memopt.optimize(network("residual", 6), (16, 3, 16, 16), budget=1.0))
     last, packed = list(found)[-1], found.plan
 
-    def packed_badly(candidate, spill):
-        plan = packed(candidate, spill)
+    def packed_badly(candidate, spill, tight=False):
+        plan = packed(candidate, spill, tight)
         return dataclasses.replace(plan, peak_bytes=plan.peak_bytes * (1 + (candidate == last)))
 
     monkeypatch.setattr(found, "plan", packed_badly)
