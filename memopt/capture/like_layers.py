@@ -5,14 +5,17 @@ The copies rest on what the layers did in one eager call, so they are never run.
 """
 
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from ..compat.checkpoints import region_of
 from ..compat.dynamo import graph_break
-from ..compat.prediction import trace_like
+from ..compat.prediction import put_in_region, trace_like
 
 Likes = Mapping[nn.Module, nn.Module]  # for each layer that is not traced, the one that is
 _END = -1
@@ -75,7 +78,9 @@ class Copier:
         self, module: fx.GraphModule, examples: Sequence[Any]
     ) -> tuple[fx.GraphModule, list[torch.Tensor]]:
         """The graph with all layers in it, and the weights that it takes after the examples."""
-        if graph_break(module) is not None:
+        marks = module.graph.find_nodes(op="call_function", target=_mark)
+        # Marks are missing where a layer ran in a subgraph, as of a selective checkpoint.
+        if graph_break(module) is not None or len({m.args[0] for m in marks}) <= len(self.layers):
             raise Unlike
         expansion = _Expansion(module.graph, examples)
         nodes = (node for node in module.graph.nodes if node.op != "placeholder")
@@ -116,6 +121,7 @@ class _Expansion:
     def __init__(self, source: fx.Graph, examples: Sequence[Any]) -> None:
         self.graph, self.weights = fx.Graph(), list[torch.Tensor]()
         self.new: dict[fx.Node, fx.Node] = {}
+        self.new_regions = itertools.count(1 + max(map(region_of, source.nodes)))
         inputs = source.find_nodes(op="placeholder")
         self.last_input = [self.keep(node) for node in inputs][-1]
         self.inputs = {id(example): node for example, node in zip(examples, inputs)}
@@ -142,6 +148,7 @@ class _Expansion:
         if not trace or list(map(_form, given)) != list(map(_form, trace[0].args[1:])):
             raise Unlike
         start, *body, end = trace
+        regions = defaultdict(self.new_regions.__next__, {region_of(start): region_of(mark)})
         own: dict[Any, fx.Node] = {}
         for old, new in zip(start.args[1:], given):
             if own.setdefault(old, self.new[new]) is not self.new[new]:
@@ -153,6 +160,7 @@ class _Expansion:
         ids = {str(id(a)): str(id(b)) for a, b in zip(traced.modules(), layer.modules())}
         for node in body:
             made = own[node] = self.graph.node_copy(node, lambda n: own.get(n) or self.new[n])
+            put_in_region(made, regions[region_of(node)])
             if stack := node.meta.get("nn_module_stack"):
                 made.meta["nn_module_stack"] = {_moved(key, ids): at for key, at in stack.items()}
         result = end.all_input_nodes[0]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .checkpoints import _REGION
 from .fake import NEEDS_DATA, is_fake, outside_tracing
 from .operators import mutates
 from .tensors import is_plain, tensor_leaves
@@ -100,6 +101,11 @@ def trace_like(tensor: torch.Tensor, example: torch.Tensor) -> None:
     contexts = torch._guards.TracingContext.get().tensor_to_context
     if example in contexts:
         contexts[tensor] = contexts[example]
+
+
+def put_in_region(node: torch.fx.Node, number: int) -> None:
+    """Of checkpointing, as `region_of` tells them."""
+    node.meta["custom"] = node.meta.get("custom", {}) | {_REGION: number}
 
 
 def leave_open(tensor: torch.Tensor, dim: int) -> None:

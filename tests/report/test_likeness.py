@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 import memopt
 from memopt.capture.like_layers import Copier
@@ -36,6 +37,22 @@ class Stack(nn.Sequential):
         return super().forward(x).sum() + sum(getattr(each, "hidden", x).sum() for each in self)
 
 
+class Checkpointing(Layer):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Checkpointed(nn.Sequential):
+    def __init__(self, **settings):
+        super().__init__(*(Layer() for _ in range(7)))
+        self.settings = settings
+
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x, use_reentrant=False, **self.settings)
+        return x.sum()
+
+
 def mixed():
     return Stack(*(Layer(160 if number == 3 else 96) for number in range(8)))
 
@@ -53,6 +70,9 @@ def llama():
     [
         (mixed, True),
         (llama, True),
+        (Checkpointed, True),
+        (lambda: Checkpointed(context_fn=noop_context_fn), False),
+        (lambda: Stack(*(Checkpointing() for _ in range(7))), True),
         (lambda: Stack(*(Leaky() for _ in range(7))), False),
         (lambda: Stack(*(Breaking() for _ in range(7))), False),
     ],
