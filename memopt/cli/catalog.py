@@ -42,6 +42,7 @@ def build(name: str) -> tuple[nn.Module, int]:
     if untagged not in (known := library.list_models()):
         close = difflib.get_close_matches(member, known)
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        hint += f" {_LIBRARIES[source]}.list_models() lists all {len(known)}, such as resnet50."
         raise BadInput(f"{source} has no model {member!r}.{hint}")
     if source == "timm":
         try:

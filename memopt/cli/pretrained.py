@@ -12,6 +12,10 @@ from ..errors import BadInput, MissingPackage, first_line
 # For a config that names no class, in turn.
 _TASKS = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification", "ImageTextToText")
 _ROWS, _LENGTH, _IMAGES, _SIDE = 4, 2048, 32, 224
+_ADVICE = (
+    "Give a name on the Hub, such as hf:Qwen/Qwen3-8B, or a folder with a config.json, of a model "
+    "that transformers knows."
+)
 
 
 def build(name: str, dtype: torch.dtype | None) -> nn.Module:
@@ -37,14 +41,13 @@ def _config(transformers: Any, name: str) -> Any:
     path = os.path.expanduser(name)
     if os.path.isdir(path) and not os.path.isfile(os.path.join(path, "config.json")):
         raise BadInput(f"The folder {name} has no config.json. Give one that save_pretrained made.")
+    if name.startswith((".", "/", "~")) and not os.path.exists(path):
+        raise BadInput(f"There is no folder {name}. {_ADVICE}")
     try:
         return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # of the network, the file system or the config itself
-        raise BadInput(
-            f"Cannot read a config for hf:{name}: {first_line(error).rstrip('.')}. Give a name on "
-            "the Hub, such as hf:Qwen/Qwen3-8B, or a folder with a config.json, of a model that "
-            "transformers knows."
-        ) from error
+        cause = first_line(error).partition(". ")[0].rstrip(".")
+        raise BadInput(f"Cannot read a config for hf:{name}: {cause}. {_ADVICE}") from error
 
 
 def _class_for(transformers: Any, config: Any) -> Any:

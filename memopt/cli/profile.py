@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import sys
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -16,11 +17,12 @@ from ..compat.fake import quiet
 from ..driver.examples import shapes_of
 from ..driver.options import Options
 from ..errors import BadInput
-from ..plan.machine import CARDS, Machine
+from ..plan.machine import CARDS
 from ..report import batch_size, curve, verdict
 from ..report.profiling import Profiler
 from ..report.report import WRITERS, write
 from ..report.request import Request
+from ..report.target import named_machine
 from ..sizes import parse_shape
 from ..terminal import printable
 from . import catalog, pretrained
@@ -128,12 +130,22 @@ def _announce(stage: str) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if not args.model.startswith("hf:") or args.largest:
+        return _profile(args)
+    # One prediction, with no real tensor to free. Sweeps of its objects would take a tenth longer.
+    with collector_paused():
+        _profile(args)
+        gc.freeze()
+        gc.unfreeze()  # they now count as old, so no sweep is due
+
+
+def _profile(args: argparse.Namespace) -> None:
     files = _files(args)
     offload = bool(args.offload) and (args.offload[-1] or True)
     # A search for the largest size keeps the weights on the card, so its memory is no cap.
     memory = None if args.largest else args.memory
     if args.card is not None:
-        Machine.named(args.card)  # for its check, before the long work
+        named_machine(args.card)  # for its check, before the long work
     of_config = args.model.startswith("hf:")
     whole_job = bool(of_config or args.memory or args.card or args.largest)
     device = args.device or torch.device(

@@ -13,6 +13,7 @@ from .trace import CATEGORIES, Trace
 
 FORMAT, VERSION = "memopt-report", 2
 _SINCE_2 = ("job", "argument")  # fields that format 1 lacks. They come last, and have defaults
+_RESIDENT = ("parameters", "buffers", "inputs", "optimizer state")
 
 
 class _Setting(NamedTuple):
@@ -81,6 +82,8 @@ def read(kind: Any, value: Any, where: str, version: int = VERSION) -> Any:
 def check(report: Findings) -> None:
     """Raise ValueError unless all that the tables and the page look up is there."""
     read(_Setting, report.setting, "report.setting")
+    if missing := [name for name in _RESIDENT if name not in report.resident]:
+        raise ValueError(f"report.resident lacks {missing[0]!r}")
     for name, side in (("eager", report.eager), ("memopt", report.memopt)):
         _check_trace(side.trace, range(len(report.modules)), f"report.{name}.trace")
 

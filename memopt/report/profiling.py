@@ -104,7 +104,8 @@ class Profiler:
             eager_call = eager_call or self._rough_eager(planning)
             eager_trace = holding_outputs(eager_call)
             trace = planning.trace() if planning.forecast.plans else eager_trace
-            job, tradeoffs = self._job(planning, eager_call), self._tradeoffs(planning)
+            job = self._job(planning, eager_call)
+            tradeoffs = self._tradeoffs(planning, job)
         return Report(
             model=name,
             setting=self._setting(planning.subject, eager_trace),
@@ -128,12 +129,12 @@ class Profiler:
         found = verdict.verdict(self.request, planning, int(limit), eager, ours, host)
         return Job(eager, ours, host, slowdown, found)
 
-    def _tradeoffs(self, planning: Planning) -> tuple[records.Tradeoff, ...]:
+    def _tradeoffs(self, planning: Planning, job: Job) -> tuple[records.Tradeoff, ...]:
         if not planning.forecast.plans:
             return ()
         if self.curve_effort and not planning.forecast.streams:
             self.announce("Planning for other budgets")
-        chosen_by = verdict.chosen_by(self.request)
+        chosen_by = verdict.chosen_by(self.request, planning, job.memopt)
         return curve.tradeoffs(planning.forecast, chosen_by, self.curve_effort)
 
     def _resident(self, subject: Subject) -> dict[str, int]:

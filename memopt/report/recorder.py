@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..compat.autograd import nodes_made, running_node
+from ..compat.fake import FakeTensor
 from ..compat.operators import TorchDispatchMode, mutates
 from ..compat.tensors import tensor_leaves, view_base
 from . import workspaces
@@ -21,6 +22,7 @@ from .subject import Subject, losses
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Lifetime, Step, Trace, short_name
 
 aten = torch.ops.aten
+_DEVICE = torch.ops.prim.device.default
 _ALIVE = -1
 # Backward does these in place, to what is no view, except while a mode such as this one watches.
 _IN_PLACE = (aten.add.Tensor, aten.scatter_add.default, aten.scatter.src, aten.index_add.default)
@@ -58,6 +60,8 @@ class Recorder(TorchDispatchMode):
         vars(module)["forward"] = functools.update_wrapper(wrapper, module.forward)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE and type(args[0]) is FakeTensor:  # most calls, so spare the other modes
+            return args[0].device
         result = op(*args, **(kwargs or {}))
         if op.namespace != "prim":
             self._record(op, args, tensor_leaves((args, kwargs)), tensor_leaves(result))

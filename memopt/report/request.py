@@ -69,6 +69,10 @@ class Request:
                 "Give input_size, such as (32, 3, 224, 224), or example_inputs or example_kwargs"
             )
         weights = [*self.model.parameters(), *self.model.buffers()]
+        if any(map(nn.parameter.is_lazy, weights)):
+            raise BadInput(
+                "The model has lazy parameters, whose sizes are unknown. Call it once first"
+            )
         tensors = weights or tensors_in((input_size, inputs, kwargs))
         self.home = tensors[0].device if tensors else torch.device("cpu")
         self.target = Target.of(self.home, device, card, self.memory is not None)
@@ -82,7 +86,7 @@ class Request:
         self.labelled = False
         if self.whole_job and input_size is not None and not batches.is_batch(input_size):
             self._add_labels()
-        api.optimize(self.subject(fake=True).model, **self.options)  # for its checks
+        api.optimize(nn.Identity().train(self.model.training), **self.options)  # for its checks
 
     def _add_labels(self) -> None:
         """Without them a language model computes no loss, which is much of its memory."""

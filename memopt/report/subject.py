@@ -15,7 +15,6 @@ from ..compat.fake import FakeTensorMode
 from ..compat.prediction import KeepingValues
 from ..compat.subclasses import is_packed_weight, is_wrapper, parts
 from ..compat.tensors import map_tensors, tensor_leaves
-from ..errors import BadInput
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -115,8 +114,6 @@ def twin_of(model: nn.Module, convert: Convert) -> nn.Module:
     modules = list(model.modules())
     held = [v for m in modules for v in vars(m).values() if isinstance(v, torch.Tensor)]
     tensors = [*model.parameters(), *model.buffers(), *held]
-    if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise BadInput("The model has lazy parameters, whose sizes are unknown. Call it once first")
     memo: dict[int, Any] = {key: each for m in modules for key, each in _quantised_in(m)}
     memo |= {id(tensor): _like(tensor, convert) for tensor in tensors if id(tensor) not in memo}
     plain = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]

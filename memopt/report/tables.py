@@ -60,7 +60,8 @@ def step(report: Findings) -> Table:
 
 def categories(report: Findings) -> Table:
     eager, ours = report.eager.categories, report.memopt.categories
-    figures = [(name, nbytes, nbytes) for name, nbytes in report.resident.items()]
+    on_host = report.job and report.job.host.weights  # the whole job's table then tells them apart
+    figures = [] if on_host else [(name, size, size) for name, size in report.resident.items()]
     figures += [(name, eager[name], ours[name]) for name in CATEGORIES]
     figures.append(("total", sum(row[1] for row in figures), sum(row[2] for row in figures)))
     rows = [_compared(*row)[:3] for row in figures if row[1] or row[2]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -59,7 +60,7 @@ class Target(NamedTuple):
             here = torch.device("cuda", torch.cuda.current_device())
         if card is None:
             return Target(here)
-        return Target(here, dataclasses.replace(Machine.named(card), device_type=here.type))
+        return Target(here, dataclasses.replace(named_machine(card), device_type=here.type))
 
     @property
     def is_card(self) -> bool:
@@ -115,6 +116,11 @@ class Target(NamedTuple):
                 yield
         finally:
             cpu_stands_in.reset(before)
+
+
+def named_machine(card: str) -> Machine:
+    """It also reads "rtx4090" and "RTX-4090"."""
+    return Machine.named(re.sub(r"(?i)(rtx)[-_]?(?=\d)", r"\1 ", card))
 
 
 def usable_bytes(card: Card) -> int:

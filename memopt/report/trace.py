@@ -21,11 +21,12 @@ WORKSPACE = "workspace"
 UNUSED = "unused arena"
 CATEGORIES = (SAVED, GRADIENTS, TEMPORARIES, OUTPUTS, WORKSPACE, UNUSED)
 _VARIANTS = re.compile(r"native_|_legit\w*|_with_indices|_for_cpu|scaled_dot_product_")
+_MARKS = re.compile(r"\+(arrives|follows|bypass)\b")  # memopt's own, which compute nothing
 
 
 def short_name(op: str) -> str:
     """The name without the parts that only tell ATen's variants of an operator apart."""
-    return _VARIANTS.sub("", op).strip("_")
+    return _VARIANTS.sub("", _MARKS.sub("", op)).strip("_")
 
 
 class Step(NamedTuple):

@@ -22,10 +22,12 @@ def limit_of(request: Request) -> float:
     return request.target.capacity if request.target.named or request.whole_job else math.inf
 
 
-def chosen_by(request: Request) -> str:
-    if request.memory is not None:
-        return argument("memory", request.memory)
-    return argument("budget", request.options["budget"])
+def chosen_by(request: Request, planning: Planning, ours: Parts) -> str:
+    """The argument that selects the report's plan. The one that was given may be too small."""
+    short = planning.forecast.shortfall is not None
+    if request.memory is None:
+        return argument("budget", "min" if short else request.options["budget"])
+    return argument("memory", _size(_enough(request, planning, ours)) if short else request.memory)
 
 
 def verdict(
@@ -40,7 +42,7 @@ def line(request: Request) -> str:
     words = ["model"]
     if request.memory is not None:
         device = "cuda" if request.target.is_card and not request.device.index else request.device
-        words += [chosen_by(request), argument("device", str(device))]
+        words += [argument("memory", request.memory), argument("device", str(device))]
     usual = {"budget": None, "sharing": "packed", "inplace": True, "offload": False}
     words += [argument(k, v) for k in usual if (v := request.options[k]) != usual[k]]
     return f"memopt.optimize({', '.join(words)})"
@@ -60,8 +62,7 @@ def _too_large(request: Request, planning: Planning, limit: int, ours: Parts) ->
             f"It needs {format_needed(ours.total)}. In place of a budget, {capped} moves weights "
             f"to the host, and {smaller} what fits as it is."
         )
-    needed = ours.total if error is None else error.minimum_bytes
-    needed += int(_UNSEEN_SHARE * needed + _UNSEEN_BYTES) * on_card
+    needed = _enough(request, planning, ours)
     card = smallest_card_with(needed) if on_card else None
     example = f", such as on one {card.name}" if card else ""
     return (
@@ -70,9 +71,19 @@ def _too_large(request: Request, planning: Planning, limit: int, ours: Parts) ->
     )
 
 
+def _enough(request: Request, planning: Planning, ours: Parts) -> int:
+    """For a job that does not fit its cap."""
+    error = planning.forecast.shortfall
+    needed = max(ours.total, error.minimum_bytes if error else 0)
+    return needed + int(_UNSEEN_SHARE * needed + _UNSEEN_BYTES) * request.target.is_card
+
+
+def _size(nbytes: int) -> str:
+    return format_needed(nbytes).replace(" ", "")
+
+
 def _passed(name: str, nbytes: int) -> str:
-    size = format_needed(nbytes).replace(" ", "")
-    return worded(argument(name, size), f"--{name} {size}")
+    return worded(argument(name, _size(nbytes)), f"--{name} {_size(nbytes)}")
 
 
 def _beyond_the_host(request: Request, host: Parts) -> str:

@@ -103,6 +103,8 @@ def test_models_by_name(name, kind, side):
         ("resnet51", "51"),
         ("torchvision:resnet05", "Did you mean"),
         ("torchvision:resnet18.best", "torchvision has no model"),
+        ("timm:zzzz", "timm.list_models() lists all"),
+        ("hf:./missing", "There is no folder ./missing. Give a name"),
         ("timm:resnet18.best", "timm cannot make 'resnet18.best'"),
         ("profiled_nets.py:small", "Leave .py out"),
         ("no_such_package:net", "No module named 'no_such_package'"),

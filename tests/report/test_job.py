@@ -12,6 +12,8 @@ from torch import nn
 import memopt
 from memopt.plan.layout.reserve import Event
 from memopt.report.allocator import reserved_bytes
+from memopt.report.target import named_machine
+from memopt.sizes import parse_bytes
 
 CPU, MIB = torch.device("cpu"), 1 << 20
 
@@ -70,6 +72,8 @@ def test_the_memory_that_would_fit_does(breaks):
     report = memopt.profile(model, (512, 192), memory="1MiB", device="cpu")
     assert report.fits is False and "memopt does not fit in 1.0 MiB" in str(report)
     (memory,) = re.findall(r'memory="(.*?)"', report.job.verdict.advice)
+    assert [point.argument for point in report.tradeoffs] == [f'memory="{memory}"']
+    assert parse_bytes(memory) >= report.job.memopt.total
     assert memopt.profile(model, (512, 192), memory=memory, device="cpu").fits
 
     memopt.optimize(model, (512, 192), memory=memory, device="cpu")
@@ -126,6 +130,11 @@ def test_a_language_models_shape_gets_labels_and_no_square_mask(llama):
     assert "also given as labels" in report.notes[0] and report.fits
     logits = length * 2048 * 4
     assert 3 * logits < report.job.eager.activations < 3 * logits + length**2
+
+
+@pytest.mark.parametrize("name", ["4090", "rtx4090", "RTX-4090", "GeForce RTX 4090"])
+def test_a_cards_spellings(name):
+    assert named_machine(name).card.name == "GeForce RTX 4090"
 
 
 def test_the_allocator_returns_unused_blocks_only_at_its_limit():

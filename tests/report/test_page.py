@@ -26,6 +26,11 @@ CUT_OFF = """[...document.querySelectorAll("main *, #tip")].filter((each) => {
   const spills = each.clientWidth && each.scrollWidth > each.clientWidth + 1;
   return box.width && (box.left < 0 || box.right > 390 || spills);
 }).map((each) => each.outerHTML.slice(0, 80))"""
+LINES = """cells => Math.max(...[...document.querySelectorAll(cells)].map((each) => {
+  const text = document.createRange();
+  text.selectNodeContents(each);
+  return text.getClientRects().length;
+}))"""
 COLOURED_PIXELS = """id => {
   const canvas = document.getElementById(id);
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
@@ -170,6 +175,7 @@ def test_the_whole_job_leads(show, report, capped):
     assert page.inner_text("#verdict code") == capped.job.verdict.advice
     state = page.locator("#job tr", has_text="optimizer state").locator("td").all_inner_texts()
     assert "and on the host" in lead and state[3] == format_bytes(capped.job.host.optimizer_state)
+    assert "parameters" not in page.inner_text("#summary")  # most are not on the card
     assert re.search(r"tiled\s+Linear.* runs in \d+ tiles", page.inner_text("#decisions"))
     assert "eager" in chart(page, "curve", "c.labels.map(l => l.text)")
     assert not show(report).inner_text("#caveats")
@@ -237,9 +243,13 @@ def test_charts_work_by_touch(show, report):
 
     box, finger = page.locator("#eager").bounding_box(), page.context.new_cdp_session(page)
     for kind, xs in (("Start", [120]), ("Move", [160]), ("Move", [220]), ("End", [])):
+        page.wait_for_timeout(200)  # after a flick, Chromium would swallow the next tap
         points = [{"x": x, "y": box["y"] + 100} for x in xs]
         finger.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+    page.wait_for_selector("#eager + button")
+    assert chart(page, "eager", "c.xAxis.zoomed")
     page.tap("#eager + button")
+    page.wait_for_selector("#eager + button", state="hidden")
     assert not chart(page, "eager", "c.xAxis.zoomed") and not page.is_visible("#tip")
 
 
@@ -248,6 +258,7 @@ def test_nothing_is_cut_or_left_out_on_a_phone(show, report, capped):
         page = show(each, **PHONE)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         assert not page.evaluate(CUT_OFF)
+        assert page.evaluate(LINES, "#budgets td:first-child") == 1
         # A label that would cover another is not drawn.
         labels = page.evaluate("Chart.all.map(c => c.labels.map(l => l.text).join('|'))")
         assert all("backward" in drawn and "|peak " in drawn for drawn in labels[:2])
