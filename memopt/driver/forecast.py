@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from ..errors import BudgetError, CapError
-from ..ir import Schedule
+from ..ir import Op, Schedule
 from ..plan.budget import Budget
+from ..plan.cost import Costs
 from ..plan.eager import eager_timeline
 from ..plan.plan import Plan, StepPlan
 from ..plan.planner import Searches, candidates, plan_step
@@ -22,6 +23,19 @@ from .manager import Manager
 from .placement import Placement, placement
 from .planned import Planned, Site
 from .rehearsal import rehearse, rehearse_call
+
+
+class _EagerCosts(Costs):
+    """The planner marks ATen's ops up, but a card runs the elementwise ones at full bandwidth."""
+
+    def seconds(self, op: Op) -> float:
+        elementwise = op.name == "to_copy" or torch.Tag.pointwise in getattr(
+            op.kind.run, "tags", ()
+        )
+        if not (elementwise and self.machine.card):
+            return super().seconds(op)
+        moved = sum(min(view.nbytes, view.storage.nbytes) for view in self._plain(op).operands)
+        return self.roofline.overhead + moved / self.roofline.bytes_per_second
 
 
 class Forecast:
@@ -88,10 +102,10 @@ class Forecast:
         return [freeze(eager_timeline(call.eager, machine)) for call in step.calls]
 
     def eager_seconds(self) -> float:
-        """By the prices that the plan's time is from."""
         step, machine, *_ = self._planned
         once = {call: freeze(eager_timeline(call.eager, machine)) for call in set(step.calls)}
-        return sum(once[call].seconds for call in step.calls)
+        ops = ([each.op for each in once[call].instructions] for call in step.calls)
+        return sum(map(_EagerCosts(machine).total_seconds, ops))
 
     @functools.cached_property
     def _budgeted(self) -> Step:

@@ -19,7 +19,7 @@ from ..sizes import format_bytes, format_needed, parse_bytes, parse_percent
 from . import meter
 from .job import Loop
 from .optimizers import OptimizerLike
-from .plans import Planning
+from .plans import ROUND_LENGTH, Planning
 from .recorder import holding_outputs, record_call
 from .records import Parts
 from .request import NeedsData, Refused, Request, Resize
@@ -30,7 +30,6 @@ from .trace import OUTPUTS, Trace
 _RESERVED_SHARE, _RESERVED_BYTES = 0.10, 256 << 20
 _LARGEST = 1 << 31
 _SCALAR_BYTES = 512  # as a card's allocator rounds it
-_ROUND_LENGTH = 32  # `optimize` takes any other length to be one that changes
 
 
 class Largest(int):
@@ -150,7 +149,7 @@ class _Search:
 
     def largest(self, needs: Callable[[int], float], start: int) -> int:
         """0 if none fits. Lengths are round, unless they are short."""
-        unit = _ROUND_LENGTH if self.dim else 1
+        unit = ROUND_LENGTH if self.dim else 1
         for first in dict.fromkeys([max(unit, start // unit * unit), max(unit, 2)]):
             if needs(first) <= self.limit:
                 return unit * largest_within(lambda n: needs(unit * n), self.limit, first // unit)

@@ -25,7 +25,7 @@ class Loop:
     def __init__(self, request: Request, optimizer: OptimizerLike | None) -> None:
         self.request, model = request, request.model
         self.on_card = request.target.is_card
-        self._cublas_bytes = request.target.cublas_bytes * (1 + request.trains)
+        self._cublas_bytes = request.cublas_bytes
         self.weights = storage_bytes([*model.parameters(), *model.buffers()])
         trained = (each for each in model.parameters() if each.requires_grad)
         self.gradients = storage_bytes(trained) * request.trains
@@ -74,10 +74,11 @@ class Loop:
     def memopt(self, planning: Planning, eager: Parts, limit: float) -> tuple[Parts, Parts]:
         """What is on the card, and what is on the host."""
         forecast, subject = planning.forecast, planning.subject
-        peak = forecast.peak_bytes - planning.dropped_bytes
+        peak = max(forecast.peak_bytes, planning.filled_bytes) - planning.dropped_bytes
         if forecast.eager or not forecast.plans:  # plans do not cover it, so count on no saving
             peak = max(peak, eager.gradients + eager.activations - storage_bytes(subject.inputs))
-        slack = forecast.waste_bytes + self._cublas_bytes
+        # The allocator keeps the blocks of outputs that the caller drops.
+        slack = forecast.waste_bytes + self._cublas_bytes + planning.dropped_bytes * self.on_card
         if self.on_card and not forecast.streams:
             slack += self._rounding + _UNPLANNED_BYTES
         if (cap := planning.cap) is None:

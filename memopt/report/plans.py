@@ -14,11 +14,14 @@ from ..driver.dry import DryCap, DryManager
 from ..driver.examples import Example
 from ..driver.forecast import Forecast
 from ..driver.install import installed
+from ..plan.budget import Budget
 from .deeds import Deed, deeds
 from .records import Decision
 from .request import Request
 from .subject import Subject
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Lifetime, Step, Trace, short_name
+
+ROUND_LENGTH = 32  # `optimize` takes any other length to be one that changes
 
 
 class _Part(NamedTuple):
@@ -44,6 +47,9 @@ class Planning:
         forward = installed(api.optimize(model, **request.options))
         assert forward is not None and forward.manager is not None
         options, self.cap = forward.manager.options, None
+        self._budget_bytes = max(
+            0, (Budget.parse(options.budget).nbytes or 0) - request.cublas_bytes
+        )
         if request.memory is not None:
             nbytes = target.bytes_of(request.memory)
             self.cap = DryCap(model, nbytes, target.device, subject.training, state_share)
@@ -80,6 +86,16 @@ class Planning:
             return 0
         tangents = plans[0].schedule.program.tangents.values()
         return plans[0].outputs_share * any(not view.shape for view in tangents)
+
+    @property
+    def filled_bytes(self) -> int:
+        """Where lengths change, a shorter batch's faster plan serves until it meets the budget."""
+        tokens = (x for x in self.subject.inputs if x.dtype is torch.long and x.dim() == 2)
+        padded = any(x.shape[1] > ROUND_LENGTH and x.shape[1] % ROUND_LENGTH for x in tokens)
+        steps = (step for plan in self.forecast.plans for step in plan.schedule.instructions)
+        if not (padded and any(step.recomputed and not step.op.checkpointed for step in steps)):
+            return 0
+        return self._budget_bytes
 
     @property
     def parked_bytes(self) -> int:

@@ -103,6 +103,10 @@ class Request:
         return torch.is_grad_enabled() if mode is None else mode == "training"
 
     @property
+    def cublas_bytes(self) -> int:
+        return self.target.cublas_bytes * (1 + self.trains)
+
+    @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """As they were given. Those that were given as shapes are on the meta device."""
         return self._readings[0].args, self._readings[0].kwargs

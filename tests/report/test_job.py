@@ -132,6 +132,27 @@ def test_a_language_models_shape_gets_labels_and_no_square_mask(llama):
     assert 3 * logits < report.job.eager.activations < 3 * logits + length**2
 
 
+def test_padded_batches_may_fill_a_budget(monkeypatch):
+    monkeypatch.setattr("memopt.report.profiling._QUICK_CURVE", 0)
+    model = nn.Sequential(nn.Embedding(8, 192), Stack())
+    tight, roomy = (
+        memopt.profile(model, (256, 250), budget=budget, card="H100")
+        for budget in ("400MiB", "8GiB")
+    )
+    step = tight.job.memopt.activations + tight.job.memopt.gradients - tight.resident["inputs"]
+    assert tight.memopt.predicted_bytes < step == (400 - 2 * 33) * MIB
+    assert roomy.job.memopt.total < 2048 * MIB
+
+
+def test_eagers_elementwise_time_is_its_traffic():
+    class Chain(nn.Module):
+        def forward(self, x):
+            return x.sin().cos().tanh().exp()
+
+    report = memopt.profile(Chain(), (1 << 14, 1 << 14), card="H100", mode="inference")
+    assert report.job.slowdown == pytest.approx(1 / 4, rel=0.05)  # one pass, in place of four
+
+
 @pytest.mark.parametrize("name", ["4090", "rtx4090", "RTX-4090", "GeForce RTX 4090"])
 def test_a_cards_spellings(name):
     assert named_machine(name).card.name == "GeForce RTX 4090"
