@@ -10,6 +10,7 @@ from planning import runners
 from torch.nn import functional as F
 
 import memopt
+from memopt.capture.masks import kernels as mask_kernels
 from memopt.capture.masks import terms
 
 
@@ -194,6 +195,16 @@ def test_repeated_heads_that_are_written_to_stay_repeated(device, spoil):
         return F.scaled_dot_product_attention(x, repeated, repeated, is_causal=True)
 
     assert_matches_eager(Lambda(attend), torch.randn(2, 4, 16, 16, device=device))
+
+
+def test_grouped_heads_are_repeated_where_no_fused_kernel_takes_groups(device, monkeypatch):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x[:, :2] * 2, x[:, 2:], enable_gqa=True)
+
+    monkeypatch.setattr(mask_kernels, "_takes_groups", lambda *_: False)  # as in float32 on CUDA
+    monkeypatch.setattr(mask_kernels, "_outcome", mask_kernels._outcome.__wrapped__)
+    ours = assert_matches_eager(Lambda(attend), torch.randn(2, 4, 32, 16, device=device))
+    assert [op.args[1].shape[1] for op in attention_ops(ours)] == [4]
 
 
 def attention_ops(model):

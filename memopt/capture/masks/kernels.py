@@ -37,7 +37,19 @@ def fastest_attention(*tensors: torch.Tensor, **settings: Any) -> torch.Tensor:
     with _suitable_kernels(query):
         if repeated and _trial(_takes_groups, [query, *grouped], _dtype_used(query)):
             return _attention(query, *grouped, **settings | {"enable_gqa": True})
+        if settings.get("enable_gqa") and _needs_repeating(query, key, value):
+            group = query.shape[1] // key.shape[1]
+            key, value = (each.repeat_interleave(group, 1) for each in (key, value))
+            settings["enable_gqa"] = False
         return _attention(query, key, value, **settings)
+
+
+def _needs_repeating(*operands: torch.Tensor) -> bool:
+    """Whether only their groups keep a fused kernel from taking them, as in float32 on CUDA."""
+    plain = (
+        all(each.dim() == 4 for each in operands) and operands[1].shape[1] == operands[2].shape[1]
+    )
+    return plain and _trial(_is_fused_only_repeated, operands, _dtype_used(operands[0]))
 
 
 def spanned_attention(
@@ -132,6 +144,11 @@ def _outcome(test: Any, kind: tuple[Any, ...], settings: tuple[Any, ...]) -> Any
 
 def _takes_groups(*operands: torch.Tensor) -> bool:
     return compat.attention.is_fused(*operands, enable_gqa=True)
+
+
+def _is_fused_only_repeated(query: torch.Tensor, *grouped: torch.Tensor) -> bool:
+    repeated = (each.repeat(1, query.shape[1] // each.shape[1], 1, 1) for each in grouped)
+    return not _takes_groups(query, *grouped) and compat.attention.is_fused(query, *repeated)
 
 
 def _all_hidden(query: torch.Tensor) -> torch.Tensor:
