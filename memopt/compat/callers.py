@@ -12,6 +12,10 @@ MEMOPT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, MEMOPT, "<")
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def fx_is_tracing() -> bool:
     if not fx._symbolic_trace.is_fx_symbolic_tracing():
         return False

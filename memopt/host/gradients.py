@@ -74,7 +74,7 @@ class Sender:
         if new is None or not self._travels(weight, new) or (old is None and blocks.on_host(new)):
             return
         # Other hooks, and DistributedDataParallel's, read it at once.
-        watched = compat.autograd.has_gradient_hooks(weight) or _is_distributed()
+        watched = compat.autograd.has_gradient_hooks(weight) or compat.callers.is_distributed()
         gradient = pending.Pending(blocks.empty_like(new), weight) if old is None else old
         proxy = gradient if isinstance(gradient, pending.Pending) else None
         home = gradient if proxy is None else proxy.target
@@ -139,7 +139,3 @@ def _weakly(method: Callable[..., None], weight: torch.Tensor) -> Callable[[Any]
             alive(target(), argument)
 
     return hook
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -7,6 +7,7 @@ import dataclasses
 
 import torch
 
+from .. import compat
 from ..ir import Deferral, Form, Op, OpKind, Program, Storage, View, hint
 from ..kernels import fingerprint
 from ..ops.base.builder import Builder
@@ -55,7 +56,7 @@ def _is_borrowed(program: Program, storage: Storage) -> bool:
     """Whether it is a large frozen weight, which is not copied. Sharding may free any weight."""
     trained = (program.inputs[each.position] for each in program.receivers if each.is_input)
     frozen = storage in program.parameters and all(view.storage is not storage for view in trained)
-    alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    alone = not compat.callers.is_distributed()
     return frozen and alone and storage.nbytes >= _WORTH_BORROWING
 
 

@@ -7,7 +7,8 @@ independent heads, a partial one) has a plan of its own that only reads it.
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from .executable import Executable
 from .forward import Forward, Left
 from .plain import plain_execution
 from .rerun import Recording
-from .watch import Reads, Watch
+from .watch import Comparison, Reads, Watch
+
+_recent_backwards = deque[int](maxlen=16)  # by autograd's number for them
 
 
 class _Pass:
@@ -46,12 +49,15 @@ class Backward:
         self.device = forward.executable.device
         self.parked = job.backward_starts(forward) if (job := forward.owner.job) else ()
         self.started = False
+        self.is_first = (number := compat.autograd.backward_id()) not in _recent_backwards
+        _recent_backwards.append(number)
+        self.may_work_ahead = False  # of the stage that autograd has reached
         self.fresh: dict[int, torch.Tensor] = {}  # tangents that no pass has taken yet
         self.arrived: set[int] = set()
         self.bypassed: set[int] = set()
         self.passes: list[_Pass] = []
         self.ready: dict[int, torch.Tensor] = {}  # gradients, by receiver
-        self.comparisons: list[Callable[[], None]] = []  # to finish before a gradient is given out
+        self.comparisons: list[Comparison] = []  # to finish before a gradient is given out
 
     def arrive(self, output: int, tangent: torch.Tensor | None) -> None:
         self.arrived.add(output)
@@ -71,7 +77,8 @@ class Backward:
         for each in self.passes:
             self._advance(each, receivers)
         while self.comparisons:
-            self.comparisons.pop()()
+            self._work_ahead(comparison := self.comparisons.pop())
+            comparison.finish()
         running, self.passes = self.passes, [each for each in self.passes if each.owed]
         if running and not self.passes and forward.executable.plan.outputs_share:
             forward.owner.saw_outputs(bool(forward.large_outputs))
@@ -103,6 +110,24 @@ class Backward:
                 wanted.discard(delivery[0])
             if not current.owed:  # what is left can only be collectives
                 next(current.code, None)
+
+    def _work_ahead(self, comparison: Comparison) -> None:
+        """Queue later stages until it is ready. To wait instead would let the device run dry."""
+        for current in self.passes if self.may_work_ahead else ():
+            with plain_execution(self.device):
+                while len(current.owed) > 1 and not comparison.is_ready():
+                    if (delivery := next(current.code)) is None:  # it needs a tangent first
+                        break
+                    self._collect(*delivery)
+                    del current.owed[delivery[0]]
+
+    def _can_hold_gradients(self, inputs: Iterable[torch.Tensor]) -> bool:
+        """Not if autograd would add them to others and free them, or send them elsewhere.
+
+        Ranks must also keep their collectives in one order.
+        """
+        leave = self.forward.owner.job is not None or compat.callers.is_distributed()
+        return self.is_first and not leave and all(x.grad is None for x in inputs if x.is_leaf)
 
     def _collect(self, receiver: int, gradient: torch.Tensor) -> None:
         if receiver in self.ready:
@@ -172,6 +197,7 @@ class Backward:
             with plain_execution(self.device):
                 self.comparisons.append(left.watch.check(executable.reads))
         if last:
+            self.may_work_ahead = not hooked and self._can_hold_gradients(recording.inputs)
             forward.owner.saw(pattern)
             forward.release()
         awaited = pattern.present - tangents.keys()

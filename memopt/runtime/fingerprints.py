@@ -11,7 +11,22 @@ from ..ir import Storage, View, is_symbolic
 from ..ir import strides as layouts
 from ..kernels import fingerprint, launch
 
-Pending = Callable[[], dict[Storage, int]]  # waits for the fingerprints, and returns them
+
+class Pending:
+    """Fingerprints on their way to the host."""
+
+    def __init__(self, sent: list[tuple[list[Storage], torch.Tensor, streams.Fence]]) -> None:
+        self._sent = sent
+
+    def have_arrived(self) -> bool:
+        return all(fence.passed() for _, _, fence in self._sent)
+
+    @functools.cached_property
+    def values(self) -> dict[Storage, int]:
+        """Waits for them."""
+        for _, _, fence in self._sent:
+            fence.wait()
+        return {s: n for group, values, _ in self._sent for s, n in zip(group, values.tolist())}
 
 
 class Fingerprinter:
@@ -51,13 +66,7 @@ class Fingerprinter:
             values = way([tensors[storage] for storage in group])
             sent.append((group, values.to("cpu", non_blocking=True), fence := streams.Fence()))
             fence.set(streams.current(values.device))
-
-        def wait() -> dict[Storage, int]:
-            for _, _, fence in sent:
-                fence.wait()
-            return {s: n for group, values, _ in sent for s, n in zip(group, values.tolist())}
-
-        return wait
+        return Pending(sent)
 
 
 def _in_pytorch(tensors: list[torch.Tensor]) -> torch.Tensor:

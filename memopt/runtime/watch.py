@@ -2,10 +2,9 @@
 
 Versions are enough for what eager's backward would read too. Recomputation reads more, and `.data`,
 fused optimizers and NumPy write without touching a version. So forward takes fingerprints, and
-backward compares them, once it has queued its first stage: the device then has work meanwhile.
+backward compares them before it gives out any gradient.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -41,6 +40,11 @@ def reads_by_delivery(plan: Plan, outputs: Iterable[View]) -> dict[int, Reads]:
     return found
 
 
+class Comparison(NamedTuple):
+    is_ready: Callable[[], bool]
+    finish: Callable[[], None]  # waits for the device, and raises if a value has changed
+
+
 class Watch:
     """One call's tensors, and how they were when its forward ended."""
 
@@ -54,15 +58,15 @@ class Watch:
         # The host cannot wait inside the user's own CUDA graph. Its warm-up steps are watched.
         captured = program.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self.steady = frozenset(() if captured else tensors) - program.mutated - program.tables
-        self.before = functools.cache(take(self.steady, tensors))
+        self.before = take(self.steady, tensors)
 
     def follow_copy(self, storage: Storage, copy: torch.Tensor) -> None:
         """Backward will read this in the tensor's place."""
         self.tensors, self.homes[storage] = {**self.tensors, storage: copy}, copy
         self.versions[storage] = compat.tensors.version(copy)
 
-    def check(self, reads: Reads) -> Callable[[], None]:
-        """Raise if a version has moved. Returns a function that raises if a value has."""
+    def check(self, reads: Reads) -> Comparison:
+        """Raise if a version has moved, and start to compare the values."""
         for storage in (read := reads.every - self.copied):
             if compat.tensors.version(self.tensors[storage]) != self.versions[storage]:
                 home = self.homes[storage]
@@ -81,22 +85,22 @@ class Watch:
                 moved.append(storage)
         return frozenset(moved)
 
-    def compare_all(self) -> Callable[[], None]:
+    def compare_all(self) -> Comparison:
         """For a backward that runs the whole forward again."""
         return self.compare(self.steady | self._moved(self.steady))
 
-    def compare(self, storages: frozenset[Storage]) -> Callable[[], None]:
+    def compare(self, storages: frozenset[Storage]) -> Comparison:
         # Not the tensors themselves, which may now be freed.
         shapes, before = {s: self.homes[s].shape for s in storages}, self.before
         views = self.take.views
         now = self.take(storages & self.steady, self.tensors)
 
         def finish() -> None:
-            for storage, value in now().items():
-                if value != before()[storage]:
+            for storage, value in now.values.items():
+                if value != before.values[storage]:
                     raise _changed(views[storage].dtype, shapes[storage], True)
 
-        return finish
+        return Comparison(now.have_arrived, finish)
 
 
 def _changed(dtype: torch.dtype, shape: torch.Size, recomputing: bool) -> RuntimeError:

@@ -7,6 +7,9 @@ import torch
 from driver.twins import assert_same, batch, grads, loss_of
 from torch import nn
 
+from memopt.runtime.backward import Backward
+from memopt.streams import Fence
+
 ROWS = (512, 160)  # weights of 160 x 160 are too large to be copied
 
 
@@ -65,6 +68,32 @@ def test_other_kinds_of_backward(optimize, device, option):
     loss = loss_of(model(batch(model, ROWS)))
     CHANGES["scaled"](model, None)
     assert_refused(model, loss, **{option: True})
+
+
+def test_while_the_device_is_behind_backward_works_ahead_and_gives_nothing_out(pair, monkeypatch):
+    twins, made, at_waits = pair(deep(), dtype=torch.float32), [], []
+    collect, wait = Backward._collect, Fence.wait
+    monkeypatch.setattr(Backward, "_collect", lambda *args: made.append(collect(*args)))
+    monkeypatch.setattr(Fence, "wait", lambda fence: (at_waits.append(len(made)), wait(fence)))
+    monkeypatch.setattr(Fence, "passed", lambda fence: False)
+    model, x = twins.optimized, batch(twins.eager, ROWS)
+
+    def made_before_waiting(calls):
+        loss = sum(loss_of(model(x)) for _ in range(calls))
+        made.clear(), at_waits.clear()
+        loss.backward()
+        return sorted(set(at_waits))
+
+    twins.check(lambda each: loss_of(each(x)).backward())
+    model.zero_grad()
+    assert made_before_waiting(1) == [7]  # of 8 gradients
+    (stage,) = made_before_waiting(1)  # these are added to the last, and so must not pile up
+    model.zero_grad()
+    assert stage < 7 and made_before_waiting(2) == [7, 8 + stage]
+    model.zero_grad()
+    loss = loss_of(model(x))
+    CHANGES["scaled"](model, x)
+    assert_refused(model, loss)
 
 
 def test_a_batch_that_is_refilled_behind_autograds_back(optimize, device):
