@@ -8,6 +8,7 @@ A model of the allocator decides which wastes least.
 
 import bisect
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -64,15 +65,21 @@ def best_blocks(cases: Sequence[Sequence[Sequence[Event]]], room: int) -> Reserv
     """
     choices = dict.fromkeys([(), *(blocks for orders in cases for blocks in _choices(orders[0]))])
     peaks = [_peak(orders[0]) for orders in cases]
-    wastes = {
-        blocks: [
-            max(reserved(each, blocks) for each in orders) - peak
-            for orders, peak in zip(cases, peaks)
-        ]
-        for blocks in choices
-    }
-    best = min(wastes, key=lambda blocks: max(wastes[blocks]) + max(0, sum(blocks) - room))
-    return Reservation(best, wastes[best][0])
+    best, lowest = Reservation((), 0), math.inf
+    for blocks in choices:
+        allowed, wastes = lowest - max(0, sum(blocks) - room), [0] * len(cases)
+        trials = ((case, each) for case, orders in enumerate(cases) for each in orders)
+        for case, events in trials:
+            if max(sum(blocks) - min(peaks), *wastes) >= allowed:  # acting it out is slow
+                break
+            wastes[case] = max(wastes[case], reserved(events, blocks) - peaks[case])
+        else:
+            if max(wastes) < allowed:
+                best, lowest = (
+                    Reservation(blocks, wastes[0]),
+                    max(wastes) + max(0, sum(blocks) - room),
+                )
+    return best
 
 
 def _choices(events: Sequence[Event]) -> list[tuple[int, ...]]:
