@@ -125,8 +125,8 @@ class Runner:
         """A backward that leaves what `forward` saved as it is."""
         with planning:
             if (forward, pattern) not in self._rereaders:
-                pruned, saved = _pruned(self.program, pattern), forward.code.saved
-                plan = plan_backward(pruned, forward.plan, saved, self.policy, self.machine)
+                call, saved = self.graph_call(pattern, self.job is not None), forward.code.saved
+                plan = plan_backward(call, forward.plan, saved, self.policy, self.machine)
                 self._rereaders[forward, pattern] = Executable(plan, pattern, forward)
             if not self.guards.hold(values):
                 raise InvalidPlan("this backward needs more of the sizes than its forward did")

@@ -18,7 +18,7 @@ from .parking import Parking
 from .plan import Plan, StepPlan
 from .problem import Problem, backward_only, problems
 from .repeats import TiledCosts
-from .step import GraphCall, Policy, Pruned, Step, held_bytes
+from .step import GraphCall, Policy, Step, held_bytes
 from .streaming import with_fetches
 
 _HOST_BOUND = 0.75  # the share of the device's time at which the host starts to hold it up
@@ -96,11 +96,11 @@ def candidates(
 
 
 def plan_backward(
-    pruned: Pruned, forward: Plan, saved: Collection[Storage], policy: Policy, machine: Machine
+    call: GraphCall, forward: Plan, saved: Collection[Storage], policy: Policy, machine: Machine
 ) -> Plan:
     """One that only reads what forward saved. That is beside the budget, so it is kept small."""
-    problem = backward_only(pruned, forward.schedule, saved, Costs(machine), policy.inplace)
-    problem = with_fetches(problem, policy)
+    problem = backward_only(call.ours, forward.schedule, saved, Costs(machine), policy.inplace)
+    problem = with_fetches(dataclasses.replace(problem, accumulated=call.accumulated), policy)
     baseline = Baseline(forward.eager_peak_bytes, (forward.eager_peak_bytes,))
     found = Candidates([Frontier([[problem]], Policy("none"), whole=True)], baseline)
     return nearest(found, 0 if policy.lookahead else forward.peak_bytes).plans[0]

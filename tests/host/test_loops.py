@@ -19,6 +19,7 @@ from host.capped import (
     train,
 )
 from links import stall
+from planning import runners
 from torch import nn, optim
 
 import memopt
@@ -130,7 +131,8 @@ def test_hooks_and_autograd_grad_see_whole_gradients(monkeypatch):
         loss.backward()
         return seen + [each.grad.norm().item() for each in model.parameters()]
 
-    assert_like_resident(scenario)
+    (runner,) = runners(assert_like_resident(scenario))
+    assert max(each.plan.peak_bytes for each in runner._rereaders.values()) < CAP // 2
 
 
 class Adapter(nn.Module):
