@@ -5,8 +5,9 @@ they leave holds some of those for good, so that their fetch is a copy within th
 """
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +21,13 @@ from ..host.residence import Residence, Weight
 from ..ops import transfers
 from ..plan.budget import Budget
 from ..runtime import whole_blocks
-from ..runtime.forward import Forward
+from ..runtime.forward import Forward, PassedOn
 from ..sizes import format_bytes, parse_bytes, parse_percent
 from . import converting, moving
 from .limiter import Limiter
+from .shared_gradients import SharedGradients
 from .shares import Outside, Shares
+from .waiting import Waiting
 
 _FULLEST = 0.92  # of what is usable: if weights and their state take more, no step fits beside them
 _HOST_SHARE = 0.75  # of this process's memory
@@ -61,7 +64,8 @@ class Cap:
         # In bytes: what never streams, the largest step, and the room for steps and for a loss.
         self._fixed = self._step = self._working = self._loss_bytes = 0
         self._outside = Outside()
-        self._forwards = weakref.WeakSet[Forward]()
+        self._waiting = Waiting(device)
+        self._shared: dict[int, SharedGradients | None] = {}  # by autograd's number for a backward
         self._at_first = self._others = 0  # on the card: of its weights, and of small strangers
         self._seen: Hashable = None
         self._limiter: Limiter | None = None
@@ -158,7 +162,7 @@ class Cap:
     def _count_strangers(self) -> None:
         """A few are the batch, which fits the cap. Many are another model, which comes on top."""
         assert self._limiter is not None
-        ours = self.residence.held_bytes() + self._waiting_bytes() - self._at_first
+        ours = self.residence.held_bytes() + self._waiting.on_card_bytes() - self._at_first
         strangers = max(0, self._limiter.allocated_since() - ours)
         self._others = strangers * (strangers <= self.nbytes // 8)
         beyond = self._step + self._others - self._for_steps() - self.nbytes // 32
@@ -176,31 +180,27 @@ class Cap:
             self.leave_room(Outside(known_bytes=self._loss_bytes))
             self.settle()
 
-    def _waiting_bytes(self) -> int:
-        """What earlier calls have saved, for a backward that is still to come."""
-        return sum(each.executable.saved_bytes for each in self._forwards if each.left)
-
     def waits(self, forward: Forward) -> None:
-        self._forwards.add(forward)
+        self._waiting.add(forward)
 
-    def backward_starts(self, forward: Forward) -> list[int]:
-        """Autograd holds a weight's gradient back until all calls that used it have given one."""
+    def clear_the_way(self, peak_bytes: int, own: Container[Forward]) -> None:
+        """For a step that needs so much, and what its `own` graphs have saved."""
+        self._waiting.shrink_to(max(0, self._for_steps() - peak_bytes), but=own)
+
+    def backward_starts(self, forward: Forward) -> PassedOn | None:
         stack = contextlib.ExitStack()
         stack.enter_context(self.limited())
         compat.autograd.however_backward_ends(stack.close)
         compat.autograd.after_backward(transfers.check_weights)
-        others = (each.left for each in self._forwards if each is not forward and each.left)
-        shared = {id(each) for left in others for each in left.given if each.requires_grad}
-        if not (shared and forward.left):
-            return []
-        program, given = forward.owner.program, forward.left.given
-        return [
-            number
-            for number, (is_input, at) in enumerate(program.receivers)
-            if is_input
-            and program.inputs[at].storage in program.streamed
-            and id(given[at]) in shared
-        ]
+        if self._waiting.is_away(forward):
+            self.clear_the_way(forward.executable.plan.peak_bytes, [forward])
+            self._waiting.bring_back(forward)
+        if (number := compat.autograd.backward_id()) not in self._shared:
+            calls = list(self._waiting)
+            self._shared[number] = SharedGradients(calls) if len(calls) > 1 else None
+            stack.callback(self._shared.pop, number)
+        shared = self._shared[number]
+        return None if shared is None else functools.partial(shared.passed_on, forward)
 
     def settle(self) -> None:
         """Take in weights that were added, replaced, frozen or thawed."""
@@ -284,7 +284,7 @@ class Cap:
         if self.device.type == "cuda" and (tight or peak_bytes > self._for_steps()):
             whole_blocks.keep_for(self)
         self._step = max(self._step, peak_bytes)
-        peak_bytes += self._waiting_bytes() + self._others
+        peak_bytes += self._waiting.on_card_bytes() + self._others
         if self.streams and min(peak_bytes, self._for_steps()) > self._working:
             self._working = min(int(_HEADROOM * peak_bytes), self._for_steps())
             self._place()

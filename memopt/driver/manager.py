@@ -245,7 +245,8 @@ class Manager:
                 return runner.graph.eagerly(given)
         executable = site.compiled(self.steps.plan_for(site))
         if self.cap and self.steps.latest:
-            self.cap.expect(self._needed(site, executable, given), executable.plan.outside_bytes)
+            self.cap.clear_the_way(needed := self._needed(site, executable, given), call.forwards)
+            self.cap.expect(needed, executable.plan.outside_bytes)
         changed = [given.tensors[i] for i in (*executable.mutated, *runner.graph.joint.updates)]
         if call.rehearsal:
             call.undo += [(x, x.clone()) for x in changed if x.grad_fn is None]

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..host import blocks
 from ..ir import Pattern
 from .executable import Executable
 from .forward import Forward, Left
@@ -47,7 +46,7 @@ class Backward:
     def __init__(self, forward: Forward) -> None:
         self.forward, self.topology = forward, forward.owner.topology
         self.device = forward.executable.device
-        self.parked = job.backward_starts(forward) if (job := forward.owner.job) else ()
+        self.passed_on = job.backward_starts(forward) if (job := forward.owner.job) else None
         self.started = False
         self.is_first = (number := compat.autograd.backward_id()) not in _recent_backwards
         _recent_backwards.append(number)
@@ -86,7 +85,8 @@ class Backward:
             forward.spent.add(stage)
             if len(forward.spent) == len(self.topology.stages):
                 forward.release()
-        return [self.ready.pop(receiver, None) for receiver in receivers]
+        found = [self.ready.pop(receiver, None) for receiver in receivers]
+        return list(map(self.passed_on, receivers, found)) if self.passed_on else found
 
     def _can_bypass(self, feature: int) -> bool:
         plain = compat.autograd.accumulates_everywhere() and not _reason_to_rerun(
@@ -132,8 +132,6 @@ class Backward:
     def _collect(self, receiver: int, gradient: torch.Tensor) -> None:
         if receiver in self.ready:
             gradient = self.ready[receiver] + gradient
-        if receiver in self.parked and not gradient.requires_grad:
-            gradient = blocks.empty_like(gradient).copy_(gradient)
         self.ready[receiver] = gradient
 
     def _start(self) -> None:
@@ -165,12 +163,12 @@ class Backward:
     def _pattern(self, tangents: frozenset[int], bypassed: frozenset[int]) -> tuple[Pattern, bool]:
         """Which outputs this pass serves, and whether it is the last to read what is saved."""
         topology, forward = self.topology, self.forward
-        complete = all(_will_run(forward.stage_nodes[n]) for n in topology.reached(tangents))
+        complete = all(will_run(forward.stage_nodes[n]) for n in topology.reached(tangents))
         # Autograd hands a feature's gradient back once, summed, so only one pass may wait for it.
         reached = topology.closure(tangents) if complete and not self.passes else tangents
         # The caller's part of a bypassed feature is late if another device's thread computes it.
         late = (topology.outputs - reached | bypassed) - self.arrived
-        to_come = any(_will_run(forward.exit_nodes[output]) for output in late)
+        to_come = any(will_run(forward.exit_nodes[output]) for output in late)
         last = complete and not (self.passes or compat.autograd.keeps_graph() or to_come)
         last = last and not topology.independent_of(reached)
         return Pattern(reached - bypassed | tangents, bypassed), last
@@ -210,5 +208,5 @@ def _reason_to_rerun(tangents: Iterable[torch.Tensor]) -> str | None:
     return None if all(map(compat.tensors.is_plain, tangents)) else "a batched or sparse gradient"
 
 
-def _will_run(node: weakref.ref[Any]) -> bool:
+def will_run(node: weakref.ref[Any]) -> bool:
     return (alive := node()) is not None and compat.autograd.will_execute(alive)

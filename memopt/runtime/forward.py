@@ -15,6 +15,9 @@ from .rerun import Recording, Rerun
 from .stages import Topology
 from .watch import Watch
 
+# Given a receiver and its gradient, returns what autograd is to get.
+PassedOn = Callable[[int, torch.Tensor | None], torch.Tensor | None]
+
 
 class Owner(Protocol):
     """What a call needs from the graph that it is a call of."""
@@ -35,8 +38,7 @@ class Job(Protocol):
 
     def waits(self, forward: "Forward") -> None: ...
     def expect(self, peak_bytes: int, loose_bytes: int) -> None: ...
-    def backward_starts(self, forward: "Forward") -> Collection[int]:
-        """Returns the receivers whose gradients must wait on the host."""
+    def backward_starts(self, forward: "Forward") -> PassedOn | None: ...
 
 
 class Left(NamedTuple):

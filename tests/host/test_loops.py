@@ -135,6 +135,17 @@ def test_hooks_and_autograd_grad_see_whole_gradients(monkeypatch):
     assert max(each.plan.peak_bytes for each in runner._rereaders.values()) < CAP // 2
 
 
+@pytest.mark.parametrize("together", [True, False])
+def test_several_calls_that_each_fill_the_cap_before_their_backward(together):
+    def scenario(model):
+        losses = [model(batch(seed, WIDTH // 2)) for seed in range(4)]
+        for loss in [sum(losses)] if together else [losses[1], losses[3], losses[0]]:
+            loss.backward()
+        return [each.grad.norm().item() for each in model.parameters()]
+
+    assert_planned(assert_like_resident(scenario))
+
+
 class Adapter(nn.Module):
     def __init__(self, base):
         super().__init__()
