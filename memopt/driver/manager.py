@@ -250,8 +250,9 @@ class Manager:
         changed = [given.tensors[i] for i in (*executable.mutated, *runner.graph.joint.updates)]
         if call.rehearsal:
             call.undo += [(x, x.clone()) for x in changed if x.grad_fn is None]
-        elif weights := {x.untyped_storage() for x in changed if isinstance(x, nn.Parameter)}:
-            for earlier in call.forwards:
+        elif call.forwards:
+            weights = {x.untyped_storage() for x in changed if isinstance(x, nn.Parameter)}
+            for earlier in call.forwards if weights else ():
                 earlier.keep_old_values(weights)
         if call.minds_gradients and not call.rehearsal:
             self._note_gradients(site, given)
