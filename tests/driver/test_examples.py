@@ -82,7 +82,7 @@ def test_sft(device, tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(script["PRETRAINED"]).save_pretrained(tmp_path)
     eager, model = script["network"](tmp_path), memopt.optimize(script["network"](tmp_path))
-    losses = [script["train"](each, steps=2, words=8) for each in (model, eager)]
+    losses = [script["train"](each, steps=2, rows=8, words=8) for each in (model, eager)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
     assert_planned(model)
     assert script["savings"](model).startswith("2 calls planned, 0 eager")
