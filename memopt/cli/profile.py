@@ -1,6 +1,7 @@
 """`memopt profile`."""
 
 import argparse
+import atexit
 import functools
 import gc
 import sys
@@ -14,6 +15,7 @@ from torch import nn
 from ..activity import doing
 from ..collector import collector_paused
 from ..compat.fake import quiet
+from ..compat.prediction import skip_last_sweeps
 from ..driver.examples import shapes_of
 from ..driver.options import Options
 from ..errors import BadInput
@@ -137,6 +139,7 @@ def run(args: argparse.Namespace) -> None:
         _profile(args)
         gc.freeze()
         gc.unfreeze()  # they now count as old, so no sweep is due
+    atexit.register(skip_last_sweeps)
 
 
 def _profile(args: argparse.Namespace) -> None:

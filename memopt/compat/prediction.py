@@ -1,20 +1,24 @@
 """Make a run on fake tensors more like the real one that it stands for."""
 
 import contextlib
+import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .checkpoints import _REGION
-from .fake import NEEDS_DATA, is_fake, outside_tracing
+from .fake import NEEDS_DATA, FakeTensor, is_fake, outside_tracing
 from .operators import mutates
 from .tensors import is_plain, tensor_leaves
 
 aten = torch.ops.aten
 _MOST_VALUES = 1 << 21
+# Half of a transformer's calls. The fake mode's cache takes longer than their own kernels do.
+_PLAIN_VIEWS = {aten.t.default, aten.view.default, aten._unsafe_view.default, aten.detach.default}
 
 
 def is_bookkeeping(tensor: torch.Tensor) -> bool:
@@ -34,6 +38,9 @@ class KeepingValues(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op in _PLAIN_VIEWS and type(x := args[0]) is FakeTensor and x.constant is None:
+            with in_kernel_invocation_manager(x.fake_mode), outside_tracing():
+                return FakeTensor(x.fake_mode, op(*args, **kwargs), x.fake_device)
         if op.namespace != "aten" or (args and is_fake(args[0])):
             return op(*args, **kwargs)
         given = tensor_leaves((args, kwargs))
@@ -106,6 +113,14 @@ def trace_like(tensor: torch.Tensor, example: torch.Tensor) -> None:
 def put_in_region(node: torch.fx.Node, number: int) -> None:
     """Of checkpointing, as `region_of` tells them."""
     node.meta["custom"] = node.meta.get("custom", {}) | {_REGION: number}
+
+
+def skip_last_sweeps() -> None:
+    """At exit. Python would spend seconds on what a large capture left, only to free it."""
+    from torch._dynamo.utils import CleanupManager
+
+    CleanupManager.instance.clear()  # its callbacks would run after their module is gone
+    gc.freeze()
 
 
 def leave_open(tensor: torch.Tensor, dim: int) -> None:

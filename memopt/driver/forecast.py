@@ -15,7 +15,7 @@ from ..plan.eager import eager_timeline
 from ..plan.plan import Plan, StepPlan
 from ..plan.planner import Searches, candidates, plan_step
 from ..plan.schedule import freeze
-from ..plan.step import Step, held_bytes
+from ..plan.step import Pruned, Step, held_bytes
 from .call import Call, Faking, Line
 from .dry import DryCap, DryManager
 from .examples import Example
@@ -103,9 +103,16 @@ class Forecast:
 
     def eager_seconds(self) -> float:
         step, machine, *_ = self._planned
-        once = {call: freeze(eager_timeline(call.eager, machine)) for call in set(step.calls)}
-        ops = ([each.op for each in once[call].instructions] for call in step.calls)
-        return sum(map(_EagerCosts(machine).total_seconds, ops))
+        costs = _EagerCosts(machine)
+
+        @functools.cache
+        def seconds(eager: Pruned) -> float:
+            ops = eager.expected.ops
+            if any(op.checkpointed for op in ops):  # those run again
+                ops = tuple(each.op for each in freeze(eager_timeline(eager, machine)).instructions)
+            return costs.total_seconds(ops)
+
+        return sum(seconds(call.eager) for call in step.calls)
 
     @functools.cached_property
     def _budgeted(self) -> Step:
