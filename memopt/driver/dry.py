@@ -18,11 +18,16 @@ from .cap import Cap
 from .graph import Graph
 from .manager import Manager
 from .options import Options
+from .planned import Site
 from .runner import Runner
 from .tracer import Tracer, backend
 from .variants import Variants
 
 _AMPLE_HOST_BYTES = 1 << 40
+
+
+def _nothing(saved: Any) -> Any:
+    return None
 
 
 class _Unmoved(Residence):
@@ -79,6 +84,8 @@ class DryCap(Cap):
 
 
 class DryManager(Manager):
+    runs_plans = True  # not those for a card in another machine
+
     def __init__(
         self, options: Options, may_run: bool, cap: DryCap | None, accumulates: bool
     ) -> None:
@@ -128,6 +135,12 @@ class DryManager(Manager):
         """Have the weights stream. If they do already, raise a CapError."""
         assert self.cap is not None
         self._outgrow(self.cap, error)
+
+    def _run_planned(self, site: Site, given: Given, call: Call) -> Any:
+        if self.runs_plans or call.faking:
+            return super()._run_planned(site, given, call)
+        with torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing):  # no backward follows
+            return site.runner.graph.eagerly(given)
 
     def _runner(self, graph: Graph, given: Given, call: Call) -> Runner | str:
         self.variants.setdefault(graph, Variants(graph)).can_be_open = False

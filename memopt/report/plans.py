@@ -55,7 +55,7 @@ class Planning:
             self.cap = DryCap(model, nbytes, target.device, subject.training, state_share)
             self.cap.host_is_known = target.named is None
         self._manager = DryManager(options, measure, self.cap, request.accumulate > 1)
-        forward.manager = self._manager
+        forward.manager, self._manager.runs_plans = self._manager, target.named is None
         self.accumulates = self.cap is not None or request.accumulate > 1
         if target.is_card and not measure:
             self._manager.price_as(target.device, target.untried(options))

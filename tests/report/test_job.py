@@ -132,6 +132,17 @@ def test_a_language_models_shape_gets_labels_and_no_square_mask(llama):
     assert 3 * logits < report.job.eager.activations < 3 * logits + length**2
 
 
+def test_a_model_that_reads_values_is_planned_for_a_card_that_is_not_here():
+    class Picky(Stack):
+        def forward(self, x):
+            x = self.layers(x, 0)
+            return self.layers(x if x.abs().sum().item() else x[:1], 1).square().mean()
+
+    report = memopt.profile(Picky(depth=4), (4096, 192), card="A100")
+    assert report.fits and any("one forward was run" in note for note in report.notes)
+    assert report.memopt.predicted_bytes > 4 * 4096 * 192 * 4  # each layer's input
+
+
 def test_padded_batches_may_fill_a_budget(monkeypatch):
     monkeypatch.setattr("memopt.report.profiling._QUICK_CURVE", 0)
     model = nn.Sequential(nn.Embedding(8, 192), Stack())
