@@ -254,7 +254,8 @@ def test_charts_work_by_touch(show, report):
 
 
 def test_nothing_is_cut_or_left_out_on_a_phone(show, report, capped):
-    for each in (report, capped):
+    slow = dataclasses.replace(report, memopt=dataclasses.replace(report.memopt, seconds=123.0))
+    for each in (slow, capped):  # its times are long to write
         page = show(each, **PHONE)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         assert not page.evaluate(CUT_OFF)
