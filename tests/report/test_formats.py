@@ -100,6 +100,13 @@ def test_a_damaged_report_is_refused_or_shows_in_every_form(tmp_path, monkeypatc
     assert refused > 500
 
 
+def test_a_report_without_its_parameters_is_refused(report, tmp_path):
+    resident = {name: size for name, size in report.resident.items() if name != "parameters"}
+    dataclasses.replace(report, resident=resident).save(tmp_path / "r.json")
+    with pytest.raises(ValueError, match="resident lacks 'parameters'"):
+        memopt.Report.load(tmp_path / "r.json")
+
+
 def test_a_report_beyond_the_limit_is_not_read(tmp_path, monkeypatch):
     with (tmp_path / "r.json").open("wb") as file:
         file.truncate(1 << 40)

@@ -181,6 +181,21 @@ def test_the_whole_job_leads(show, report, capped):
     assert not show(report).inner_text("#caveats")
 
 
+def test_slices_are_named_and_too_small_a_budget_is_not_offered(show, monkeypatch):
+    class Attention(nn.Linear):
+        def forward(self, x):
+            heads = super().forward(x)
+            shared = heads[:, :1]
+            attend = nn.functional.scaled_dot_product_attention
+            return attend(heads, shared, shared, enable_gqa=True).sum()
+
+    monkeypatch.setattr("memopt.report.profiling._QUICK_CURVE", 0)
+    model = Attention(64, 64, device="meta")
+    page = show(memopt.profile(model, (16, 8, 4096, 64), budget="1MiB", card="H100"))
+    assert re.search(r"sliced\s+flash_attention_backward.* slices", page.inner_text("#decisions"))
+    assert re.findall(r"budget=\S+", page.inner_text("#budgets")) == ['budget="min"']
+
+
 def test_a_report_of_the_first_format_shows(show):
     page = show(memopt.Report.load(RELEASED))
     assert "optimizer state" in page.inner_text("#job") and "again" in page.inner_text("main")
