@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ..collector import collector_paused
 from .checkpoints import checkpoints_as_calls
 from .fake import quiet
 from .int8 import int8_layers_traced
@@ -63,6 +64,7 @@ def our_settings(history: History, leave_open: bool) -> Iterator[None]:
 
     with (
         convert_frame.compile_lock,
+        collector_paused(),  # Dynamo collects what it has made, once it is done
         config.patch(
             assume_static_by_default=True,
             specialize_float=True,
