@@ -27,7 +27,7 @@ from . import converting, moving
 from .limiter import Limiter
 from .shared_gradients import SharedGradients
 from .shares import Outside, Shares
-from .waiting import Waiting
+from .waiting import Waiting, peak_bytes_of
 
 _FULLEST = 0.92  # of what is usable: if weights and their state take more, no step fits beside them
 _HOST_SHARE = 0.75  # of this process's memory
@@ -192,9 +192,8 @@ class Cap:
         stack.enter_context(self.limited())
         compat.autograd.however_backward_ends(stack.close)
         compat.autograd.after_backward(transfers.check_weights)
-        if self._waiting.is_away(forward):
-            self.clear_the_way(forward.executable.plan.peak_bytes, [forward])
-            self._waiting.bring_back(forward)
+        self.clear_the_way(peak_bytes_of(forward), [forward])
+        self._waiting.bring_back(forward)
         if (number := compat.autograd.backward_id()) not in self._shared:
             calls = list(self._waiting)
             self._shared[number] = SharedGradients(calls) if len(calls) > 1 else None

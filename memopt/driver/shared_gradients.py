@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
+from .. import compat
 from ..host import blocks
 from ..runtime.backward import will_run
 from ..runtime.forward import Forward
@@ -42,7 +43,7 @@ class SharedGradients:
             if (earlier := self._sums.pop(weight, None)) is None:
                 return gradient
             return earlier.clone() if gradient is None else earlier + gradient
-        if gradient is None or gradient.requires_grad:
+        if gradient is None or gradient.requires_grad or not compat.tensors.is_plain(gradient):
             return gradient
         if weight in self._sums:
             self._sums[weight].add_(gradient)

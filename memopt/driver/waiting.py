@@ -21,25 +21,28 @@ class Waiting:
         self.device = device
         # Oldest first. For one that is away: which of its tensors outside the arena have moved.
         self._calls = weakref.WeakKeyDictionary[Forward, list[int] | None]()
+        self._saved_bytes = weakref.WeakKeyDictionary[Forward, int]()
 
     def __iter__(self) -> Iterator[Forward]:
         return (each for each in list(self._calls) if each.left)
 
     def add(self, forward: Forward) -> None:
-        self._calls[forward] = None
+        executable, self._calls[forward] = forward.executable, None
+        sized = executable.fit(forward.values) if executable.fit else executable
+        self._saved_bytes[forward] = sized.saved_bytes
 
-    def is_away(self, forward: Forward) -> bool:
+    def _is_away(self, forward: Forward) -> bool:
         return self._calls[forward] is not None
 
     def on_card_bytes(self, but: Container[Forward] = ()) -> int:
-        here = (each for each in self if not self.is_away(each) and each not in but)
-        return sum(each.executable.saved_bytes for each in here)
+        here = (each for each in self if not self._is_away(each) and each not in but)
+        return sum(self._saved_bytes[each] for each in here)
 
     def shrink_to(self, nbytes: int, but: Container[Forward]) -> None:
         for forward in self:
             if self.on_card_bytes(but) <= nbytes:
                 return
-            if not self.is_away(forward) and forward not in but:
+            if not self._is_away(forward) and forward not in but:
                 self._send(forward)
 
     def _send(self, forward: Forward) -> None:
@@ -68,3 +71,9 @@ class Waiting:
         for at in moved:
             move([left.outside[at]], to_host=False)
         self._calls[forward] = None
+
+
+def peak_bytes_of(forward: Forward) -> int:
+    """At its own sizes, which may not be those that its plan was made for."""
+    fit = forward.executable.fit
+    return fit(forward.values).peak_bytes if fit else forward.executable.plan.peak_bytes

@@ -31,7 +31,7 @@ class Sender:
         """What is under way takes at most `lookahead` bytes, beside the latest gradient."""
         self.residence, self.share = residence, lookahead // 3
         self._rising, self._falling = deque[_Piece](), deque[_Piece]()
-        self._under_way: set[int] = set()
+        self._under_way: dict[int, pending.Pending] = {}  # by their weights' ids
         self._aside = WeakIdKeyDictionary()
         self._hooks: dict[int, tuple[Any, ...]] = {}
 
@@ -56,12 +56,15 @@ class Sender:
         travels, waiting = self._travels(weight, arriving[0]), pending.sealed(weight.grad)
         if waiting is None or waiting.factors or not travels:
             pending.settle(weight)
+        self._aside.pop(weight, None)  # left by a backward that failed
         if travels and self._is_at_home(weight, weight.grad):
             self._aside[weight], weight.grad = weight.grad, None
 
     def _travels(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> bool:
         plain = gradient is not None and compat.tensors.is_plain(gradient)
-        return plain and not torch.is_grad_enabled() and self.residence.keeps_on_host(weight)
+        # Autograd adds nothing to a weight that was frozen after forward.
+        accumulates = weight.requires_grad and not torch.is_grad_enabled()
+        return plain and accumulates and self.residence.keeps_on_host(weight)
 
     def _is_at_home(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> bool:
         if gradient is None or gradient.requires_grad:
@@ -75,18 +78,17 @@ class Sender:
             return
         # Other hooks, and DistributedDataParallel's, read it at once.
         watched = compat.autograd.has_gradient_hooks(weight) or compat.callers.is_distributed()
-        gradient = pending.Pending(blocks.empty_like(new), weight) if old is None else old
-        proxy = gradient if isinstance(gradient, pending.Pending) else None
-        home = gradient if proxy is None else proxy.target
+        proxy = _proxy(weight, new, old)
+        home = proxy.target
         if new.stride() != home.stride():
             new = torch.empty_like(home).copy_(new)
         if not self._under_way:
             compat.autograd.however_backward_ends(self.drain)
-        self._under_way.add(id(weight))
-        weight.grad, count = gradient, max(1, self.share // new.itemsize)
+        weight.grad, count = proxy, max(1, self.share // new.itemsize)
         if watched:
             pending.settle(weight)
-        completes = None if watched or proxy is None else functools.partial(proxy.note_norm, new)
+        self._under_way[id(weight)], proxy.arrival = proxy, self.drain
+        completes = functools.partial(proxy.note_norm, new) if proxy.is_sealed else None
         pieces = list(zip(*(link.in_memory_order(t).split(count) for t in (new, home))))
         for left, (piece, place) in enumerate(pieces, 1 - len(pieces)):
             self._advance(self.share - piece.nbytes)
@@ -127,7 +129,20 @@ class Sender:
         with torch.no_grad():
             self._advance(0)
         self._land(0)
-        self._under_way.clear()
+        while self._under_way:
+            _, proxy = self._under_way.popitem()
+            proxy.arrival = None
+            if not proxy.is_sealed:
+                proxy.used()
+
+
+def _proxy(weight: torch.Tensor, new: torch.Tensor, old: torch.Tensor | None) -> pending.Pending:
+    """Even a plain gradient has one while it travels, so that a hook that reads it waits."""
+    if isinstance(old, pending.Pending):
+        return old
+    proxy = pending.Pending(blocks.empty_like(new) if old is None else old, weight)
+    proxy.is_sealed = old is None
+    return proxy
 
 
 def _weakly(method: Callable[..., None], weight: torch.Tensor) -> Callable[[Any], None]:

@@ -22,8 +22,14 @@ class Pending(compat.proxy.Proxy):
         self.known_norm: torch.Tensor | None = None
         self.factors: tuple[Factor, ...] = ()  # still to be applied
         self.is_sealed = True  # nobody else has the target
+        self.arrival: Callable[[], None] | None = None  # while it is on its way to the target
+
+    def wait(self) -> None:
+        if self.arrival is not None:
+            self.arrival()
 
     def used(self) -> torch.Tensor:
+        self.wait()
         if self.is_sealed:
             multiply(self.target, self.factors)
             self.is_sealed, self.factors = False, ()
@@ -44,7 +50,10 @@ class Pending(compat.proxy.Proxy):
 
 
 def sealed(tensor: torch.Tensor | None) -> Pending | None:
-    return tensor if isinstance(tensor, Pending) and tensor.is_sealed else None
+    if not (isinstance(tensor, Pending) and tensor.is_sealed):
+        return None
+    tensor.wait()
+    return tensor
 
 
 def settle(weight: torch.Tensor) -> None:
