@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import compat
 from . import blocks, link, pending
-from .residence import Residence
+from .residence import Residence, move
 
 
 class _Piece(NamedTuple):
@@ -54,11 +54,15 @@ class Sender:
         if id(weight) in self._under_way:
             self.drain()
         travels, waiting = self._travels(weight, arriving[0]), pending.sealed(weight.grad)
-        if waiting is None or waiting.factors or not travels:
+        if waiting is None or waiting.factors or not travels or waiting.stride() != weight.stride():
             pending.settle(weight)
         self._aside.pop(weight, None)  # left by a backward that failed
-        if travels and self._is_at_home(weight, weight.grad):
-            self._aside[weight], weight.grad = weight.grad, None
+        if not travels or (old := weight.grad) is None or old.requires_grad:
+            return
+        if isinstance(old, pending.Pending) or compat.tensors.is_plain(old):
+            self._aside[weight] = old
+            if self._bring_home(weight, old):
+                weight.grad = None
 
     def _travels(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> bool:
         plain = gradient is not None and compat.tensors.is_plain(gradient)
@@ -66,15 +70,16 @@ class Sender:
         accumulates = weight.requires_grad and not torch.is_grad_enabled()
         return plain and accumulates and self.residence.keeps_on_host(weight)
 
-    def _is_at_home(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> bool:
-        if gradient is None or gradient.requires_grad:
-            return False
-        there = isinstance(gradient, pending.Pending) or blocks.on_host(gradient)
+    def _bring_home(self, weight: torch.Tensor, gradient: torch.Tensor) -> bool:
+        """One that must stay, such as a view of the user's flat buffer, is added to in place."""
+        there = isinstance(gradient, pending.Pending) or move([gradient], to_host=True)
         return there and gradient.stride() == weight.stride()
 
     def _send(self, weight: torch.Tensor, _: torch.Tensor) -> None:
         new, old = weight.grad, self._aside.pop(weight, None)
-        if new is None or not self._travels(weight, new) or (old is None and blocks.on_host(new)):
+        if new is None or new is old or not self._travels(weight, new):
+            return
+        if old is None and blocks.on_host(new):
             return
         # Other hooks, and DistributedDataParallel's, read it at once.
         watched = compat.autograd.has_gradient_hooks(weight) or compat.callers.is_distributed()

@@ -16,7 +16,7 @@ from host.capped import (
 from links import stall
 
 from memopt.driver.shares import Shares
-from memopt.host import gradients
+from memopt.host import blocks, gradients
 
 
 def norms(model):
@@ -64,6 +64,21 @@ def test_a_hook_that_reads_another_weights_gradient(monkeypatch):
             model(batch(seed)).backward()
         assert {type(each.weight.grad) for each in model.layers[1:]} == {torch.Tensor}
         return seen
+
+    assert_like_resident(scenario)
+
+
+def test_gradients_that_the_user_has_made_are_added_to_in_place():
+    def scenario(model):
+        weights, numbers = [each.weight for each in model.layers[:3]], []
+        flat, own = torch.zeros(2, WIDTH, WIDTH, device=DEVICE), torch.zeros_like(weights[0])
+        weights[0].grad, weights[1].grad, weights[2].grad = own, *flat
+        for seed in range(2):
+            model(batch(seed)).backward()
+            numbers += [each.norm().item() for each in (own, *flat)] + norms(model)
+            flat.zero_()
+        assert blocks.on_host(own) == blocks.on_host(weights[0])
+        return numbers
 
     assert_like_resident(scenario)
 
