@@ -63,7 +63,7 @@ class Cap:
         self.epoch = 0  # plans of an earlier one no longer hold
         # In bytes: what never streams, the largest step, and the room for steps and for a loss.
         self._fixed = self._step = self._working = self._loss_bytes = 0
-        self._outside = Outside()
+        self._asked = self._outside = Outside()  # the second includes the loss
         self._waiting = Waiting(device)
         self._shared: dict[int, SharedGradients | None] = {}  # by autograd's number for a backward
         self._at_first = self._others = 0  # on the card: of its weights, and of small strangers
@@ -149,13 +149,16 @@ class Cap:
             self.adopt()
         self.residence.trains |= torch.is_grad_enabled()
         # Outside plans, autocast would keep a copy of every weight on the card.
-        caches = torch.is_autocast_cache_enabled()
+        caches, loss_bytes = torch.is_autocast_cache_enabled(), self._loss_bytes
         self._count_strangers()
         with self.limited():
             self.settle()
             torch.set_autocast_cache_enabled(False)
             try:
                 yield
+            except CapError:  # or a smaller batch would be refused too
+                self._set_aside(self._asked, loss_bytes)
+                raise
             finally:
                 torch.set_autocast_cache_enabled(caches)
 
@@ -171,13 +174,17 @@ class Cap:
 
     def leave_room(self, outside: Outside) -> None:
         """For code that runs beside the plans, where the allocator is not held to the cap."""
-        if (most := Outside._make(map(max, outside, self._outside))) != self._outside:
+        self._set_aside(Outside._make(map(max, outside, self._asked)), self._loss_bytes)
+
+    def _set_aside(self, asked: Outside, loss_bytes: int) -> None:
+        self._asked, self._loss_bytes = asked, loss_bytes
+        most = asked._replace(known_bytes=max(asked.known_bytes, loss_bytes))
+        if most != self._outside:
             self._outside, self._seen, self.epoch = most, None, self.epoch + 1
 
     def leave_room_for_a_loss(self, needed: int) -> None:
         if needed > max(left := self._loss_bytes, self.nbytes // 32):  # less fits beside the batch
-            self._loss_bytes = max(needed, int(_LOSS_GROWTH * left))
-            self.leave_room(Outside(known_bytes=self._loss_bytes))
+            self._set_aside(self._asked, max(needed, int(_LOSS_GROWTH * left)))
             self.settle()
 
     def waits(self, forward: Forward) -> None:

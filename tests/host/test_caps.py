@@ -130,6 +130,16 @@ def test_a_loss_that_cannot_fit_is_named():
         capped(network(Logits, depth=1), example_inputs=batch(0, WIDTH))
 
 
+def test_a_smaller_batch_runs_after_a_loss_that_could_not_fit():
+    model = capped(network(Logits, depth=1))
+    model(batch(0, WIDTH // 32)).float().mean().backward()
+    with pytest.raises(memopt.BudgetError, match="the loss"):
+        model(batch(0, WIDTH))
+    for rows in (WIDTH // 32, WIDTH // 16):
+        model(batch(0, rows)).float().mean().backward()
+    assert_planned(model)
+
+
 def test_too_little_host_memory_is_an_error_before_anything_moves(monkeypatch):
     monkeypatch.setattr(host_memory, "available", lambda: CAP // 4)
     with pytest.raises(MemoryError, match=r"\(\d+ bytes\) more of the host's memory"):
