@@ -48,6 +48,7 @@ class Backward:
         self.device = forward.executable.device
         self.passed_on = job.backward_starts(forward) if (job := forward.owner.job) else None
         self.started = False
+        self.ran: set[int] = set()  # stages
         self.is_first = (number := compat.autograd.backward_id()) not in _recent_backwards
         _recent_backwards.append(number)
         self.may_work_ahead = False  # of the stage that autograd has reached
@@ -81,12 +82,19 @@ class Backward:
         running, self.passes = self.passes, [each for each in self.passes if each.owed]
         if running and not self.passes and forward.executable.plan.outputs_share:
             forward.owner.saw_outputs(bool(forward.large_outputs))
+        self.ran.add(stage)
+        if forward.owner.job is not None and self.passes and not self._has_stages_to_come():
+            self.passes = []  # partial ones, whose memory the next call's backward may need
         if not compat.autograd.keeps_graph():
             forward.spent.add(stage)
             if len(forward.spent) == len(self.topology.stages):
                 forward.release()
         found = [self.ready.pop(receiver, None) for receiver in receivers]
         return list(map(self.passed_on, receivers, found)) if self.passed_on else found
+
+    def _has_stages_to_come(self) -> bool:
+        nodes = self.forward.stage_nodes
+        return any(will_run(nodes[number]) for number in reversed(nodes) if number not in self.ran)
 
     def _can_bypass(self, feature: int) -> bool:
         plain = compat.autograd.accumulates_everywhere() and not _reason_to_rerun(

@@ -122,3 +122,12 @@ def test_a_large_calls_backward_while_a_later_call_waits():
 
     model = capped(network(Regressor))
     assert most_reserved(job) <= Shares(CAP).usable
+
+
+@on_the_stand_in
+def test_one_weights_gradient_through_several_calls():
+    def scenario(model):
+        loss = torch.stack([model(batch(seed, WIDTH // 2)) for seed in range(3)]).prod()
+        return [torch.autograd.grad(loss, model.layers[8].weight)[0].norm().item()]
+
+    assert_like_resident(scenario)
