@@ -22,17 +22,18 @@ _FREE = (nn.Identity, nn.Flatten, nn.Unflatten)
 _SKIPPED_FOR_ALL = 3  # shapes at which a frame must fail, and never succeed
 _RESTLESS = 3  # variants, if they came in most of the calls so far
 _KEEPS_CHANGING = "its arguments keep changing in ways that symbolic sizes do not cover"
-_ROUND = 32  # a length that was chosen is a multiple of this, as a rule
+ROUND_LENGTH = 32  # a length that was chosen is a multiple of this, as a rule
+
+
+def looks_padded(x: torch.Tensor) -> bool:
+    """Whether it is a batch of ids that seems to be padded to its longest row."""
+    is_ids = x.dtype is torch.int64 and x.dim() == 2 and not x.is_nested
+    return is_ids and x.shape[1] > ROUND_LENGTH and bool(x.shape[1] % ROUND_LENGTH)
 
 
 def _padded_tokens(call: Call) -> set[tuple[int, ...]]:
-    """The shapes of batches of ids that look padded to their longest row.
-
-    The next batch will have another length, so a plan for this one alone would be wasted.
-    """
-    ids = (x for x in call.tensors if x.dtype is torch.int64 and x.dim() == 2 and not x.is_nested)
-    odd = {tuple(x.shape) for x in ids if x.shape[1] > _ROUND and x.shape[1] % _ROUND}
-    return set() if call.rehearsal else odd
+    """Their shapes. The next batch will have another length, so a plan for this one is wasted."""
+    return set() if call.rehearsal else {tuple(x.shape) for x in call.tensors if looks_padded(x)}
 
 
 def _kind_of_input(call: Call) -> Hashable:

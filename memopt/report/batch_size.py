@@ -12,6 +12,7 @@ from torch import nn
 from ..compat.prediction import is_bookkeeping, leave_open
 from ..compat.tensors import is_plain, tensor_leaves
 from ..driver.examples import capacity
+from ..driver.frames import ROUND_LENGTH
 from ..errors import BadInput, setting, worded
 from ..ir.strides import dense, order_of
 from ..plan.budget import Budget
@@ -19,7 +20,7 @@ from ..sizes import format_bytes, format_needed, parse_bytes, parse_percent
 from . import meter
 from .job import Loop
 from .optimizers import OptimizerLike
-from .plans import ROUND_LENGTH, Planning
+from .plans import Planning
 from .recorder import holding_outputs, record_call
 from .records import Parts
 from .request import NeedsData, Refused, Request, Resize

@@ -13,6 +13,7 @@ from ..capture.like_layers import Unlike
 from ..driver.dry import DryCap, DryManager
 from ..driver.examples import Example
 from ..driver.forecast import Forecast
+from ..driver.frames import looks_padded
 from ..driver.install import installed
 from ..plan.budget import Budget
 from .deeds import Deed, deeds
@@ -20,8 +21,6 @@ from .records import Decision
 from .request import Request
 from .subject import Subject
 from .trace import GRADIENTS, OUTPUTS, SAVED, TEMPORARIES, Lifetime, Step, Trace, short_name
-
-ROUND_LENGTH = 32  # `optimize` takes any other length to be one that changes
 
 
 class _Part(NamedTuple):
@@ -90,8 +89,7 @@ class Planning:
     @property
     def filled_bytes(self) -> int:
         """Where lengths change, a shorter batch's faster plan serves until it meets the budget."""
-        tokens = (x for x in self.subject.inputs if x.dtype is torch.long and x.dim() == 2)
-        padded = any(x.shape[1] > ROUND_LENGTH and x.shape[1] % ROUND_LENGTH for x in tokens)
+        padded = any(map(looks_padded, self.subject.inputs))
         steps = (step for plan in self.forecast.plans for step in plan.schedule.instructions)
         if not (padded and any(step.recomputed and not step.op.checkpointed for step in steps)):
             return 0
