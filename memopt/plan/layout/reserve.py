@@ -65,20 +65,24 @@ def best_blocks(cases: Sequence[Sequence[Sequence[Event]]], room: int) -> Reserv
     """
     choices = dict.fromkeys([(), *(blocks for orders in cases for blocks in _choices(orders[0]))])
     peaks = [_peak(orders[0]) for orders in cases]
+
+    def wastes_below(limit: float, blocks: Sequence[int]) -> list[int] | None:
+        """In each case. Acting them out is slow, so it ends once one must reach the limit."""
+        if max(0, sum(blocks) - min(peaks)) >= limit:
+            return None
+        wastes = [0] * len(cases)
+        for case, orders in enumerate(cases):
+            for events in orders:
+                wastes[case] = max(wastes[case], reserved(events, blocks) - peaks[case])
+                if wastes[case] >= limit:
+                    return None
+        return wastes
+
     best, lowest = Reservation((), 0), math.inf
     for blocks in choices:
-        allowed, wastes = lowest - max(0, sum(blocks) - room), [0] * len(cases)
-        trials = ((case, each) for case, orders in enumerate(cases) for each in orders)
-        for case, events in trials:
-            if max(sum(blocks) - min(peaks), *wastes) >= allowed:  # acting it out is slow
-                break
-            wastes[case] = max(wastes[case], reserved(events, blocks) - peaks[case])
-        else:
-            if max(wastes) < allowed:
-                best, lowest = (
-                    Reservation(blocks, wastes[0]),
-                    max(wastes) + max(0, sum(blocks) - room),
-                )
+        beyond_room = max(0, sum(blocks) - room)
+        if wastes := wastes_below(lowest - beyond_room, blocks):
+            best, lowest = Reservation(blocks, wastes[0]), max(wastes) + beyond_room
     return best
 
 
