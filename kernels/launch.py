@@ -97,14 +97,14 @@ def run(launch: Launch, *tensors: torch.Tensor) -> None:
         bind(launch, torch.cuda.current_device())(stream, *(t.data_ptr() for t in tensors))
 
 
-def _scalar_type(value: int | float) -> str:
+def scalar_type(value: int | float) -> str:
     return "fp32" if isinstance(hint(value), float) else "i32" if abs(value) < 2**31 else "i64"
 
 
 def _variant(launch: Launch, aligned: tuple[bool, ...]) -> tuple[Any, ...]:
     """All that decides the machine code. Sizes do not, so that one binary serves many shapes."""
     kinds = ["*" + _POINTEES[dtype] for dtype in launch.dtypes]
-    kinds += map(_scalar_type, launch.scalars)
+    kinds += map(scalar_type, launch.scalars)
     return launch.function, tuple(kinds), launch.constants, launch.warps, aligned
 
 

@@ -94,6 +94,7 @@ class Op:
     reuses: tuple[tuple[Storage, Storage], ...] = ()  # (result, input that it may overwrite)
     continues: Storage | None = None  # the input whose memory its result must take over
     body: tuple[Op, ...] = ()  # of TILES: any ops that run once, a REPEAT, its ops, and an END
+    members: tuple[Op, ...] = ()  # of a batch: the loops that its one launch runs
 
     def __repr__(self) -> str:
         return f"{list(self.writes)} = {self.name}{list(self.reads)}"

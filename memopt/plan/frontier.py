@@ -62,7 +62,9 @@ class Frontier:
         if index not in self._drops:
             self._drops[index] = search.relax(point.problem, point.drops, not self.whole)
         if (index, tight) not in self._schedules:
-            self._schedules[index, tight] = schedule(point.problem, self._drops[index], tight)
+            self._schedules[index, tight] = schedule(
+                point.problem, self._drops[index], tight, self.whole
+            )
         return self._schedules[index, tight]
 
     def plan(self, index: int, spill: bool, tight: bool, eager_peak: int, fixed: int) -> Plan:

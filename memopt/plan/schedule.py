@@ -5,19 +5,23 @@ from collections.abc import Iterator
 
 from ..ir import Form, Instruction, Lifetime, Op, Schedule, Storage, needed_ops
 from ..ops import transfers
+from .batching import batched
 from .link import overlapped, waiting_seconds
 from .problem import Problem
 from .repeats import trip_counts
 from .timeline import Drop, Life, Slot, Timeline, expand
 
 
-def schedule(problem: Problem, drops: frozenset[Drop], tight: bool = False) -> Schedule:
+def schedule(
+    problem: Problem, drops: frozenset[Drop], tight: bool = False, whole: bool = True
+) -> Schedule:
     """If `tight`, the card waits for copies that would otherwise raise the peak."""
     backwards = expand(problem, drops)[::-1]
     # What is dropped before anyone reads it is not computed.
     ops = needed_ops((slot.op for slot in backwards), (), tidy=True)
     slots = [slot._replace(op=op) for slot, op in zip(backwards, ops) if op is not None]
     slots = _deliver_late(problem, slots[::-1])
+    slots = batched(problem, slots, not (whole or problem.costs.cuda_graph_bytes))
     fetches = [op for op, _, _ in slots if transfers.HALVES.get(op.kind) is transfers.FETCHING]
     slots = overlapped(problem, slots, tight)
     waiting = waiting_seconds(problem, slots)
@@ -65,6 +69,7 @@ def freeze(timeline: Timeline) -> Schedule:
     born: dict[int, dict[Storage, Lifetime]] = {}
     for life in timeline.lives:
         op = slots[life.start].op
+        op = next((each for each in op.members if life.storage in each.writes), op)
         role = life.role or ("gradient" if op.backward else "activation")
         ours = not life.role and life.size > 0 and op.form is not Form.ALLOCATES
         overwrites = lifetimes[life.overwrites] if life.overwrites else None

@@ -25,10 +25,10 @@ def deeds(schedule: ir.Schedule) -> Iterator[Deed]:
         elif copy := _copy(op, program):
             yield copy
         elif op.kind.link_bytes is None and op.name != "ticket":
-            nbytes = sum(storage.nbytes for storage in step.writes)
-            yield from (
-                Deed(a, short_name(op.name), why, nbytes, op.origin) for a, why in _of(step)
-            )
+            for own in op.members or (op,):
+                nbytes = sum(storage.nbytes for storage in own.writes if storage in step.writes)
+                name = short_name(own.name)
+                yield from (Deed(a, name, why, nbytes, own.origin) for a, why in _of(own, step))
     for each in program.deferred:
         why = "it is computed only if you read it"
         yield Deed("deferred", "an output", why, each.view.storage.nbytes, each.ops[-1].origin)
@@ -59,8 +59,7 @@ def _copy(op: ir.Op, program: ir.Program) -> Deed | None:
     return None
 
 
-def _of(step: ir.Instruction) -> Iterator[tuple[str, str]]:
-    op = step.op
+def _of(op: ir.Op, step: ir.Instruction) -> Iterator[tuple[str, str]]:
     if op.kind.slices > 1:
         yield "sliced", f"it runs on {op.kind.slices} slices of its input, to divide its workspace"
     if step.recomputed and op.checkpointed:

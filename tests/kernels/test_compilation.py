@@ -14,6 +14,7 @@ import memopt
 from memopt.ir import Form
 from memopt.kernels import attention, fingerprint, launch
 from memopt.kernels.loop import MAX_ROW
+from memopt.kernels.loop_batch import LoopBatch
 from memopt.kernels.primitives import PRIMITIVES
 
 
@@ -71,6 +72,16 @@ def fit_the_widest_norm_in_a_consumer_card():
     assert launch.compile_for(op.kind.run(op)[0].launch(), 86).metadata.shared <= 99 << 10
 
 
+def keep_wide_accesses_in_a_batch():
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4)))
+    with torch.autocast("cpu", torch.bfloat16):
+        memopt.optimize(model, (512, 64), budget=1.0)
+    ops = (step.op for step in memopt.status(model).plans[-1].schedule.instructions)
+    casts = LoopBatch(tuple(op.kind.run(op)[0] for op in ops if op.name == "to_copy")[:3])
+    text = launch.compile_for(casts.launch(), 90).asm["ptx"]
+    assert "ld.global.v4" in text and "st.global.v4" in text and ".local" not in text
+
+
 def test_kernels_compile():
     tests = pathlib.Path(__file__).parents[1]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -95,3 +106,4 @@ def test_a_smaller_batch_and_another_width_reuse_the_compiled_kernels():
 if __name__ == "__main__":
     compile_all()
     fit_the_widest_norm_in_a_consumer_card()
+    keep_wide_accesses_in_a_batch()
