@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from . import loop_reference, loop_triton
+from . import loop_reference
 from .launch import Launch
 from .loop import Loop
+from .loop_triton import Writer
+from .product_triton import ProductWriter
 
 
 @dataclass(frozen=True)
@@ -22,4 +24,4 @@ class FusedLoop:
         loop_reference.run(self.loop, tensors)
 
     def launch(self) -> Launch:
-        return loop_triton.generate(self.loop)
+        return (ProductWriter if self.loop.products else Writer)(self.loop).launch()

@@ -9,6 +9,7 @@ by columns, and walks down its share of the rows. That one form is every fused k
 | batch-norm statistics, bias gradients | N, H, W | C | down the rows, to one partial a program |
 | layer norm, softmax | tokens | features | across the columns, for use in the same loop |
 | squeeze-excite mean | H, W (batch: N) | C | down the rows |
+| 1x1 convolution + statistics | N, H, W | C | a product along its depth, then down the rows |
 
 Each operand is read or written once. Partials are combined by a second, tiny loop rather than by
 atomics, so results do not vary between runs. An output may overwrite an input that it is computed
@@ -17,6 +18,7 @@ from, if both have the same strides and element size.
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,13 +31,16 @@ class Operand(NamedTuple):
     dtype: torch.dtype | None  # None: no memory; the value is the offset itself
     strides: tuple[int, ...]  # negative only where it is read
     padded: bool = False  # rows may be touched up to a multiple of 8, which allows wide accesses
+    deep: int = 0  # its stride along the depth of the product that reads it
 
 
 class Value(NamedTuple):
     """One instruction. `op` is a primitive, or one of:
 
     load (`detail` is an operand), literal (a number), scalar (a number that is passed at launch),
-    cast (a dtype to round to), sum and max (across the columns).
+    cast (a dtype to round to), sum and max (across the columns), product (its depth).
+
+    A product's first factor is the same in all columns. Its second is a load, the same in all rows.
     """
 
     op: str
@@ -69,6 +74,27 @@ class Loop:
     @property
     def slot_stride(self) -> int:
         return math.prod(self.batch) * math.prod(self.cols)
+
+    @functools.cached_property
+    def products(self) -> list[int]:
+        return [index for index, value in enumerate(self.values) if value.op == "product"]
+
+    @functools.cached_property
+    def deep(self) -> set[int]:
+        """The values that vary along a product's depth."""
+        found = set[int]()
+        for index, (op, args, detail) in enumerate(self.values):
+            inherits = op != "product" and not found.isdisjoint(args)
+            if inherits or (op == "load" and self.operands[detail].deep):
+                found.add(index)
+        return found
+
+    def needed_for(self, roots: Iterable[int]) -> set[int]:
+        needed = set(roots)
+        for index in range(max(needed, default=-1), -1, -1):
+            if index in needed:
+                needed.update(self.values[index].args)
+        return needed
 
     @functools.cached_property
     def reduces_across(self) -> bool:

@@ -120,6 +120,25 @@ def _evaluate(
     return PRIMITIVES[value.op].reference(*args)
 
 
+def _product(
+    loop: Loop, index: int, bases: list[torch.Tensor], shape: list[int], shifts: list[int]
+) -> torch.Tensor:
+    """Its factors have one more dimension than the slice."""
+    _, factors, depth = loop.values[index]
+    dtype, shape, results = _compute_dtype(loop), [*shape, depth], dict[int, torch.Tensor]()
+    for each in sorted(loop.needed_for(factors)):
+        op, args, at = value = loop.values[each]
+        if op == "load":
+            operand = loop.operands[at]
+            operand = operand._replace(strides=(*operand.strides, operand.deep))
+            loaded = _window(operand, bases[at], shape, shifts[at])
+            results[each] = loaded.to(dtype) if loaded.is_floating_point() else loaded
+        else:
+            given = [results[arg] for arg in args]
+            results[each] = _evaluate(loop, value, given, shape, dtype, bases[-1].device)
+    return torch.einsum("...k,...k->...", *(results[each] for each in factors))
+
+
 def _partial(loop: Loop, store: Store, value: torch.Tensor) -> torch.Tensor:
     rows = list(range(len(loop.batch), len(loop.batch) + len(loop.rows)))
     if store.kind == "count":
@@ -150,7 +169,11 @@ def run(loop: Loop, tensors: Sequence[torch.Tensor]) -> None:
         for index, (value, deaths) in enumerate(
             zip(loop.values, _deaths(loop.values, loop.stores))
         ):
-            if value.op == "load":
+            if index in loop.deep:
+                continue
+            if value.op == "product":
+                results[index] = _product(loop, index, bases, shape, shifts)
+            elif value.op == "load":
                 at = value.detail
                 loaded = _window(loop.operands[at], bases[at], shape, shifts[at])
                 results[index] = loaded.to(dtype) if loaded.is_floating_point() else loaded
@@ -160,7 +183,7 @@ def run(loop: Loop, tensors: Sequence[torch.Tensor]) -> None:
                 results[index] = _evaluate(loop, value, args, shape, dtype, device)
                 del args
             for dead in deaths:
-                del results[dead]
+                results.pop(dead, None)
 
         # A result can be a mere view of an input, which another store is about to overwrite.
         if len(loop.stores) > 1:

@@ -17,22 +17,14 @@ from .primitives import PRIMITIVES
 from .support import interpreting
 from .tiling import ceil_div
 
-_TYPES = {
+TYPES = {
     torch.bool: "tl.int1",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.bfloat16",
     torch.float32: "tl.float32",
 }
 _MASKS = {(True, True): "mask", (True, False): "rmask", (False, True): "cmask"}
-_MOMENTS = ("mean", "m2")
-
-
-def generate(loop: Loop) -> Launch:
-    writer = _Writer(loop)
-    source = writer.source()
-    dtypes = tuple(operand.dtype for operand in loop.operands if operand.dtype is not None)
-    scalars = tuple(writer.scalars)
-    return Launch(define(source), dtypes, scalars, writer.programs, writer.tile.warps)
+MOMENTS = ("mean", "m2")
 
 
 def _rounded_to_bfloat16(name: str) -> str:
@@ -48,7 +40,7 @@ def _rounded_to_bfloat16(name: str) -> str:
     return f"tl.where({name} != {name}, {name}, {nearest}.to(tl.float32, bitcast=True))"
 
 
-class _Writer:
+class Writer:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.scalars: list[int | float] = []
@@ -60,10 +52,24 @@ class _Writer:
         self.groups["c"] = slice(first_col, None)
 
         self.rows, self.cols = math.prod(loop.rows), math.prod(loop.cols)
+        self.lay_out()
+        depth = max((loop.values[each].detail for each in loop.products), default=0)
+        spans = ((*zip(loop.shape, each.strides), (depth, each.deep)) for each in loop.operands)
+        reach = [sum(size * abs(stride) for size, stride in span) for span in spans]
+        self.wide = tiling.is_wide(*reach, math.prod(loop.shape), self.splits * self.span)
+
+        self.varies: list[bool] = []  # with the row
+        for value in loop.values:
+            loads = value.op == "load" and self.extent(value.detail)[0]
+            self.varies.append(loads or any(self.varies[arg] for arg in value.args))
+
+    def lay_out(self) -> None:
+        """Choose the tile, and share the rows out between programs."""
+        loop, last_row = self.loop, self.groups["r"].stop - 1
         transposed = [
             (operand.dtype or torch.int32).itemsize
             for operand in loop.operands
-            if loop.rows and operand.strides[first_col - 1] == 1 and operand.strides[-1] > 1
+            if loop.rows and operand.strides[last_row] == 1 and operand.strides[-1] > 1
         ]
         self.tile = tiling.choose_tile(
             not loop.rows,
@@ -75,16 +81,16 @@ class _Writer:
         self.splits = loop.splits or ceil_div(self.rows, self.tile.rows)
         trips = ceil_div(ceil_div(self.rows, loop.splits), self.tile.rows) if loop.splits else 1
         self.span = trips * self.tile.rows
-        self.col_blocks = ceil_div(self.cols, self.tile.cols)
-        self.programs = math.prod(loop.batch) * self.splits * self.col_blocks
 
-        reach = [sum(n * abs(s) for n, s in zip(loop.shape, op.strides)) for op in loop.operands]
-        self.wide = tiling.is_wide(*reach, math.prod(loop.shape), self.splits * self.span)
-
-        self.varies: list[bool] = []  # with the row
-        for value in loop.values:
-            loads = value.op == "load" and self.extent(value.detail)[0]
-            self.varies.append(loads or any(self.varies[arg] for arg in value.args))
+    def launch(self) -> Launch:
+        dtypes = [operand.dtype for operand in self.loop.operands]
+        body = "".join(f"    {line}\n" for line in self.lines())
+        pointers = [f"p{at}" for at, dtype in enumerate(dtypes) if dtype is not None]
+        parameters = ", ".join(pointers + [f"s{at}" for at in range(len(self.scalars))])
+        function = define(f"def kernel({parameters}):\n{body}")
+        programs = math.prod(self.loop.batch) * self.splits * ceil_div(self.cols, self.tile.cols)
+        pointees = tuple(dtype for dtype in dtypes if dtype is not None)
+        return Launch(function, pointees, tuple(self.scalars), programs, self.tile.warps)
 
     def scalar(self, number: int | float) -> str:
         self.scalars.append(number)
@@ -155,7 +161,7 @@ class _Writer:
                 return f"{args[0]} != 0"
             if value.detail == torch.bfloat16:
                 return _rounded_to_bfloat16(f"{args[0]}.to(tl.float32)")
-            return f"{args[0]}.to(tl.float32).to({_TYPES[value.detail]}).to(tl.float32)"
+            return f"{args[0]}.to(tl.float32).to({TYPES[value.detail]}).to(tl.float32)"
         if value.op == "sum":
             return f"tl.sum(tl.where(cmask, {args[0]}, 0.0), 1)[:, None]"
         if value.op == "max":
@@ -170,35 +176,37 @@ class _Writer:
             return self.loop.operands[detail].dtype
         return detail if op == "cast" else None
 
-    def needed_for(self, roots: list[int]) -> set[int]:
-        needed = set(roots)
-        for index in range(max(roots, default=-1), -1, -1):
-            if index in needed:
-                needed.update(self.loop.values[index].args)
-        return needed
-
-    def source(self) -> str:
-        loop, tile = self.loop, self.tile
-        widen = ".to(tl.int64)" if self.wide else ""
-        self.before += [f"program = tl.program_id(0){widen}", "origin = tl.zeros([1, 1], tl.int32)"]
-        blocks, splits, span = map(
-            self.scalar, (self.col_blocks, self.splits, self.span // tile.rows)
-        )
+    def enter_program(self) -> None:
+        """Find its columns, its batch and its split of the rows."""
+        width, widen = self.tile.cols, ".to(tl.int64)" if self.wide else ""
+        blocks, splits = map(self.scalar, (ceil_div(self.cols, width), self.splits))
         self.before += [
-            f"c = program % {blocks} * {tile.cols} + tl.arange(0, {tile.cols})[None, :]",
+            f"program = tl.program_id(0){widen}",
+            "origin = tl.zeros([1, 1], tl.int32)",
+            f"c = program % {blocks} * {width} + tl.arange(0, {width})[None, :]",
             f"cmask = c < {self.multiple(self.cols)}",
             f"split = program // {blocks} % {splits}",
             f"b = program // {blocks} // {splits}",
-            f"first = split * {span} * {tile.rows}",
-            f"last = tl.minimum(first + {span} * {tile.rows}, {self.row_count()})",
             *self.coordinates("b"),
             *self.coordinates("c"),
         ]
-        if any(operand.padded for operand in loop.operands):
+        if any(operand.padded for operand in self.loop.operands):
             self.before.append(f"padded = c < {self.multiple(self.cols + -self.cols % 8)}")
-        enter_tile = [f"r = top + tl.arange(0, {tile.rows})[:, None]"]
-        enter_tile += [f"rmask = r < {self.row_count()}", "mask = rmask & cmask"]
-        enter_tile += self.coordinates("r")
+
+    def enter_tile(self) -> list[str]:
+        rows = f"r = top + tl.arange(0, {self.tile.rows})[:, None]"
+        masks = [f"rmask = r < {self.row_count()}", "mask = rmask & cmask"]
+        return [rows, *masks, *self.coordinates("r")]
+
+    def lines(self) -> list[str]:
+        loop, height = self.loop, self.tile.rows
+        self.enter_program()
+        span = self.scalar(self.span // height)
+        self.before += [
+            f"first = split * {span} * {height}",
+            f"last = tl.minimum(first + {span} * {height}, {self.row_count()})",
+        ]
+        enter_tile = self.enter_tile()
 
         lines = {}
         for index, value in enumerate(loop.values):
@@ -211,10 +219,7 @@ class _Writer:
 
         body = [*enter_tile, *lines.values(), *accumulate]
         body += ["tl.debug_barrier()"] * loop.barrier + writes
-        text = self.before + self.pivots(enter_tile, lines) + start + self.walk(body) + finish
-        pointers = [f"p{i}" for i, operand in enumerate(loop.operands) if operand.dtype is not None]
-        parameters = ", ".join(pointers + [f"s{i}" for i in range(len(self.scalars))])
-        return f"def kernel({parameters}):\n" + "".join(f"    {line}\n" for line in text)
+        return self.before + self.pivots(enter_tile, lines) + start + self.walk(body) + finish
 
     def row_count(self) -> str:
         # Alignment of the rows helps only operands that are contiguous along them.
@@ -238,10 +243,10 @@ class _Writer:
 
     def pivots(self, enter_tile: list[str], lines: dict[int, str]) -> list[str]:
         """Moments are taken about the first tile's mean, lest a large mean swamp the variance."""
-        values = sorted({s.value for s in self.loop.stores if s.kind in _MOMENTS})
+        values = sorted({s.value for s in self.loop.stores if s.kind in MOMENTS})
         if not values:
             return []
-        needed = self.needed_for(values)
+        needed = self.loop.needed_for(values)
         text = ["top = first", *enter_tile, *(line for i, line in lines.items() if i in needed)]
         count = f"tl.maximum(tl.minimum(last - first, {self.tile.rows}), 1).to(tl.float32)"
         for value in values:
@@ -258,12 +263,11 @@ class _Writer:
         zeros = f"tl.zeros([{self.tile.rows}, {self.tile.cols}], tl.float32)"
         start, accumulate = [], []
         finish = ["count = tl.maximum(last - first, 0).to(tl.float32)"]
-        finish.append(f"slot = split * {self.multiple(self.loop.slot_stride)}")
         for v in sorted({store.value for store in stores if store.kind == "sum"}):
             start.append(f"total{v} = {zeros}")
             accumulate.append(f"total{v} += tl.where(mask, v{v}, 0.0)")
             finish.append(f"sum{v} = tl.sum(total{v}, 0)[None, :]")
-        for v in sorted({store.value for store in stores if store.kind in _MOMENTS}):
+        for v in sorted({store.value for store in stores if store.kind in MOMENTS}):
             start += [f"linear{v} = {zeros}", f"square{v} = {zeros}"]
             accumulate.append(f"d{v} = tl.where(mask, v{v} - pivot{v}, 0.0)")
             accumulate += [f"linear{v} += d{v}", f"square{v} += d{v} * d{v}"]
@@ -273,11 +277,15 @@ class _Writer:
                 f"raw{v} = tl.sum(square{v}, 0)[None, :] - drift{v} * drift{v} * count",
                 f"m2{v} = tl.maximum(raw{v}, 0.0, tl.PropagateNan.ALL)",
             ]
-        for store in stores:
+        return start, accumulate, finish + self.write_partials()
+
+    def write_partials(self) -> list[str]:
+        lines = [f"slot = split * {self.multiple(self.loop.slot_stride)}"]
+        for store in (each for each in self.loop.stores if each.kind != "value"):
             result = "count" if store.kind == "count" else f"{store.kind}{store.value}"
             offset = self.offset(store.operand) + ("" if self.cols > 1 else " + c * 0")
-            finish.append(f"tl.store(p{store.operand} + slot + ({offset}), {result}, cmask)")
-        return start, accumulate, finish
+            lines.append(f"tl.store(p{store.operand} + slot + ({offset}), {result}, cmask)")
+        return lines
 
     def write(self, operand: int, value: int) -> str:
         name = f"v{value}"

@@ -21,6 +21,7 @@ from ..plan.schedule import freeze
 from ..plan.step import GraphCall, Policy, Pruned, gradient_bytes
 from ..plan.verify import InvalidPlan
 from ..rewrite.patterns import for_tangents
+from ..rewrite.products import with_fused_products
 from ..rewrite.tile.forms import tiled_forms
 from ..runtime.autograd import connect
 from ..runtime.executable import Executable
@@ -85,7 +86,9 @@ class Runner:
             ours, eager = (_pruned(each, pattern) for each in (self.program, self.eager_program))
             footprint = eager_footprint(eager, self.machine, accumulates)
             stages = tuple(stage.receivers for stage in self.topology.stages if accumulates)
-            self._calls[key] = GraphCall(ours, eager, footprint, tiled_forms, stages)
+            self._calls[key] = GraphCall(
+                ours, eager, footprint, tiled_forms, stages, with_fused_products
+            )
         return self._calls[key]
 
     def eager_growth(self, pattern: Pattern, accumulates: bool, values: Values) -> float:

@@ -6,7 +6,7 @@ shape, a stride or an offset may be symbolic; see `symbolic.py`.
 
 # ruff: noqa: F401
 from .formulas import Values, at_hints, varies
-from .loops import Expr, Nest, Ref, Statement
+from .loops import Depth, Expr, Nest, Ref, Statement
 from .op import (
     DELIVER,
     END,

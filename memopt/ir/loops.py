@@ -38,6 +38,16 @@ class Expr(NamedTuple):
     detail: Any = None
 
 
+class Depth(NamedTuple):
+    """The `detail` of a "product", which sums its two factors' products along this dimension.
+
+    Only a statement's whole expression is one, or the first term of it.
+    """
+
+    size: int
+    strides: tuple[int, ...]  # one for each of the statement's inputs
+
+
 class Statement(NamedTuple):
     """`out = expr` at every point of a loop, or its reduction over where `out` has stride 0.
 
@@ -55,6 +65,10 @@ class Statement(NamedTuple):
     def target(self) -> Storage:
         assert self.out.storage is not None
         return self.out.storage
+
+    @property
+    def product(self) -> Expr | None:
+        return next((e for e in (self.expr, *self.expr.args[:1]) if e.op == "product"), None)
 
     def sources(self) -> Iterator[Storage]:
         return (ref.storage for ref in self.inputs if ref.storage is not None)
@@ -74,6 +88,10 @@ class Nest(NamedTuple):
         made = {statement.target for statement in self.statements}
         sources = (s for statement in self.statements for s in statement.sources())
         return tuple(dict.fromkeys(s for s in sources if s not in made))
+
+    @property
+    def products(self) -> list[Statement]:
+        return [statement for statement in self.statements if statement.product]
 
     def needed_for(self, wanted: Collection[Storage], given: Collection[Storage] = ()) -> Nest:
         """The statements that compute `wanted`, which read what is `given` as it is."""

@@ -161,6 +161,33 @@ def _is_pointwise(weight: View, how: Geometry) -> bool:
     return weight.shape[2:] == (1, 1) and how.padding == (0, 0) and how.groups == 1
 
 
+def as_matrices(op: Op) -> tuple[View, View, View] | None:
+    """The factors and the result, if it is a 1x1 convolution or the gradient of one's weights."""
+    if op.kind.run not in (convolve, cudnn_convolve, weight_gradient):
+        return None
+    (first, second, result), how = op.operands, op.args[-1]
+    g, x, weight = (
+        (first, second, result) if op.kind.run is weight_gradient else (result, first, second)
+    )
+    if not _is_pointwise(weight, how) or g.strides[1] != 1 or x.strides[1] != 1:
+        return None
+    n, c, h, w = x.strides
+    shape, steps = (
+        (x.shape[0], *g.shape[2:], x.shape[1]),
+        (n, h * how.stride[0], w * how.stride[1], c),
+    )
+    pixels, matrix = (
+        (views.restride(x, shape, steps), views.permute(g, 0, 2, 3, 1)),
+        views.without(weight, [2, 3]),
+    )
+    rows = [views.reshaped(each, (-1, each.shape[-1])) for each in pixels]
+    if op.kind.run is weight_gradient:
+        return None if None in rows else (views.permute(rows[1], 1, 0), rows[0], matrix)  # type: ignore[arg-type,return-value]
+    if None in rows:
+        rows = [views.without(each, [d for d in range(3) if shape[d] == 1]) for each in pixels]
+    return rows[0], views.permute(matrix, 1, 0), rows[1]  # type: ignore[return-value]
+
+
 def _convolve(b: Builder, x: View, weight: View, how: Geometry, shape: Any) -> View:
     x, out, cuda = _last(b, x), _new(b, shape, x.dtype), b.device.type == "cuda"
     needs_cudnn = cuda and (x.dtype == torch.float32 or not b.affords_cublas)

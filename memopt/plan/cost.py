@@ -7,7 +7,11 @@ import math
 from collections.abc import Sequence
 
 from ..ir import Form, Op, hint
+from ..kernels import product_tiling
 from .machine import Machine
+
+_TRITON_SHARE = 0.8  # of cuBLAS's speed, in the products of our own loops
+_INSTRUCTION = 24  # the tensor cores' flops that take as long
 
 
 class Costs:
@@ -52,6 +56,8 @@ class Costs:
         roof, kind = self.roofline, op.kind
         if kind.link_bytes is not None:
             return roof.overhead + kind.link_bytes(op) / roof.link_bytes_per_second
+        if op.nest.products:
+            return self._with_products(product_tiling.work(kind.run(op)[0].loop))
         moved = sum(min(view.nbytes, view.storage.nbytes) for view in op.operands)
         if op.form is Form.LOOP:
             points = math.prod(op.nest.shape)
@@ -63,6 +69,11 @@ class Costs:
         if kind.slices > 1:  # each is launched, and then copied
             moving = 1.75 * moving + 4 * kind.slices * roof.overhead
         return 2 * roof.overhead + max(moving, computing) + 0.25 * min(moving, computing)
+
+    def _with_products(self, work: product_tiling.Work) -> float:
+        roof = self.roofline
+        computing = (work.flops / _TRITON_SHARE + _INSTRUCTION * work.instructions) / roof.flops[2]
+        return 2 * roof.overhead + math.hypot(work.nbytes / roof.bytes_per_second, computing)
 
     def workspace(self, op: Op) -> int:
         if op not in self._workspace:

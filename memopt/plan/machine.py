@@ -85,6 +85,11 @@ class Machine:
             raise BadInput(f"{name!r} does not name one of these cards: {known}")
         return Machine("cuda", cards[0], triton=cards[0].capability >= (8, 0))
 
+    @property
+    def fuses_products(self) -> bool:
+        """Our own products need Hopper's tensor cores and shared memory to keep up with cuBLAS."""
+        return self.triton and self.card is not None and self.card.capability == (9, 0)
+
     def pricing(self, device: torch.device) -> Machine:
         return self if device.type == self.device_type else _HOST
 

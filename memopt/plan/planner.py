@@ -87,7 +87,9 @@ def candidates(
             costs = TiledCosts(own, key[-1], largest_trial)
             rounds = (
                 [posed(each, call) for each in forms]
-                for forms in problems(call.ours, costs, step.policy.inplace, call.tiled_forms)
+                for forms in problems(
+                    call.ours, costs, step.policy.inplace, call.tiled_forms, call.fused_products
+                )
             )
             searches[key] = Frontier(rounds, step.policy, step.whole)
         return searches[key]

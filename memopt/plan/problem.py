@@ -9,7 +9,7 @@ from ..ir import RETURN, Form, Op, Origin, Program, Schedule, Storage
 from .cost import Costs
 from .parking import Parking
 from .staging import stage_gradients
-from .step import Pruned, TiledForms
+from .step import FusedProducts, Pruned, TiledForms
 
 
 class Recipes:
@@ -83,7 +83,11 @@ def _backward_reads(program: Program) -> dict[Storage, None]:
 
 
 def problems(
-    pruned: Pruned, costs: Costs, inplace: bool, tiled_forms: TiledForms = lambda *_: [[]]
+    pruned: Pruned,
+    costs: Costs,
+    inplace: bool,
+    tiled_forms: TiledForms = lambda *_: [[]],
+    fused_products: FusedProducts = lambda program, *_: program,
 ) -> Iterator[list[Problem]]:
     """Forward and the expected backward in their forms, in rounds. The plain one is the first."""
     full, recipes = pruned.full, Recipes(pruned.full)
@@ -106,8 +110,13 @@ def problems(
         given = frozenset(view.storage for view in program.inputs)
         yield Problem(program, ops, own, costs, given, frozenset(own_kept), inplace)
 
+    def fused(program: Program) -> list[Problem]:
+        fuses = costs.machine.fuses_products
+        merged = fused_products(program, kept, costs.seconds) if fuses else program
+        return list(posed(merged)) or list(posed(program))
+
     for number, forms in enumerate(tiled_forms(plain, kept, costs.workspace)):
-        yield [each for form in [plain] * (not number) + list(forms) for each in posed(form)]
+        yield [each for form in [plain] * (not number) + list(forms) for each in fused(form)]
 
 
 def _out_of_reach(full: Program, pruned: Program, recipes: Recipes) -> dict[Storage, None]:

@@ -17,6 +17,10 @@ TiledForms = Callable[
 ]
 
 
+# The program with loops merged into its products, given what must be written and ops' times.
+FusedProducts = Callable[[Program, Collection[Storage], Callable[[Op], float]], Program]
+
+
 class Pruned(NamedTuple):
     full: Program  # with the backward of every output
     expected: Program  # with that of the outputs that are expected to get gradients
@@ -37,6 +41,7 @@ class GraphCall:
     # If the parameters have gradients already: the receivers, in the groups in which autograd adds
     # theirs to those and lets them go.
     accumulated: tuple[tuple[int, ...], ...] = ()
+    fused_products: FusedProducts = lambda program, *_: program
 
 
 class Policy(NamedTuple):

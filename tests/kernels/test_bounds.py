@@ -5,12 +5,12 @@ import torch
 from compare import Lambda, assert_planned
 
 import memopt
-from memopt.kernels import loop_triton
+from memopt.kernels import fused_loop
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter does the checking")
 def test_the_suite_notices_an_access_out_of_bounds(monkeypatch):
-    x, launch = torch.randn(10, 10), loop_triton.generate
+    x, launch = torch.randn(10, 10), fused_loop.Writer
 
     def run():
         model = Lambda(lambda x: x.sin().sum(1))
@@ -21,6 +21,6 @@ def test_the_suite_notices_an_access_out_of_bounds(monkeypatch):
         return launch(dataclasses.replace(loop, rows=tuple(n + 1 for n in loop.rows)))
 
     run()
-    monkeypatch.setattr(loop_triton, "generate", one_row_too_many)
+    monkeypatch.setattr(fused_loop, "Writer", one_row_too_many)
     with pytest.raises(Exception, match="are in none of"):
         run()

@@ -25,6 +25,13 @@ def _in_triton(op: Op) -> bool:
 
 def _access(op: Op, operand: View, place: Place) -> Places | None:
     """`place` is among the loop's own dimensions."""
+    for each in op.nest.products:  # only rows, and only where the depth lies within one
+        assert each.product is not None
+        factors, deep = each.product.args, each.product.detail
+        steps = [(each.inputs[at].strides[place.dim], deep.strides[at]) for at in _loads(factors[0])]
+        inside = all(deep.size * along <= step for step, along in steps if step)
+        if each.inputs[factors[1].detail].strides[place.dim] or not inside:
+            return None
     found: Places = {}
     summed = set()
     for statement in op.nest.statements:
@@ -55,7 +62,7 @@ LOOP = OpKind(
 
 def _build(op: Op) -> tuple[FusedLoop, tuple[View, ...]]:
     nest = op.nest
-    refs: dict[Ref, int] = {}
+    slots: dict[tuple[Ref, int], int] = {}  # by an operand, and its stride along a product's depth
     values: dict[tuple[Value, str], int] = {}  # numbering them removes common subexpressions
     made: dict[Ref, int] = {}
 
@@ -63,11 +70,17 @@ def _build(op: Op) -> tuple[FusedLoop, tuple[View, ...]]:
         exact = repr(detail)  # 0, 0.0 and -0.0 are equal as keys
         return values.setdefault((Value(op, args, detail), exact), len(values))
 
-    def evaluate(expr: Expr, inputs: Sequence[Ref]) -> int:
+    def evaluate(expr: Expr, inputs: Sequence[Ref], deep: Sequence[int] = ()) -> int:
+        if expr.op == "product":
+            factors = tuple(evaluate(arg, inputs, expr.detail.strides) for arg in expr.args)
+            return number("product", factors, expr.detail.size)
         if expr.op != "load":
-            return number(expr.op, tuple(evaluate(arg, inputs) for arg in expr.args), expr.detail)
-        ref = inputs[expr.detail]
-        return made[ref] if ref in made else number("load", (), refs.setdefault(ref, len(refs)))
+            args = tuple(evaluate(arg, inputs, deep) for arg in expr.args)
+            return number(expr.op, args, expr.detail)
+        if (ref := inputs[expr.detail]) in made:
+            return made[ref]
+        key = ref, deep[expr.detail] if deep else 0
+        return number("load", (), slots.setdefault(key, len(slots)))
 
     for statement in nest.statements:
         value = evaluate(statement.expr, statement.inputs)
@@ -77,7 +90,7 @@ def _build(op: Op) -> tuple[FusedLoop, tuple[View, ...]]:
         made[statement.out] = value
     stores = [
         Store(
-            refs.setdefault(s.out, len(refs)),
+            slots.setdefault((s.out, 0), len(slots)),
             made[s.out],
             s.reduce if s.splits and s.reduce else "value",
         )
@@ -85,17 +98,19 @@ def _build(op: Op) -> tuple[FusedLoop, tuple[View, ...]]:
         if s.target in op.writes
     ]
 
-    groups = [_coalesce(nest.shape, dims, list(refs)) for dims in _roles(nest, list(refs))]
-    if not any(s.reduce or not all(s.out.strides) for s in nest.statements):
+    refs, by_product = [ref for ref, _ in slots], product_roles(nest)
+    groups = [_coalesce(nest.shape, dims, refs) for dims in by_product or _roles(nest, refs)]
+    if not (by_product or any(s.reduce or not all(s.out.strides) for s in nest.statements)):
         groups = _elementwise_roles(groups[1])
     dims = [dim for group in groups for dim, _ in group]
     operands = tuple(
         Operand(
             ref.dtype if ref.storage else None,
             tuple(ref.strides[dim] for dim in dims),
-            _is_padded(ref, groups),
+            not by_product and _is_padded(ref, groups),
+            deep,
         )
-        for ref in refs
+        for ref, deep in slots
     )
     batch, rows, cols = (tuple(size for _, size in group) for group in groups)
     splits = max(statement.splits for statement in nest.statements)
@@ -137,6 +152,33 @@ def _roles(nest: Nest, refs: Sequence[Ref]) -> tuple[list[int], list[int], list[
     rows = down or frozenset(order) - across
     batch = [dim for dim in order if dim not in rows and dim not in across]
     return batch, [dim for dim in order if dim in rows], [dim for dim in order if dim in across]
+
+
+def product_roles(nest: Nest) -> tuple[list[int], list[int], list[int]] | None:
+    """The same for a loop with products. None if it has none, or cannot be one kernel."""
+    if not (products := nest.products):
+        return None
+    firsts, seconds = set[frozenset[int]](), set[frozenset[int]]()
+    for each in products:
+        assert each.product is not None
+        for factor, found in zip(each.product.args, (firsts, seconds)):
+            refs = (each.inputs[at] for at in _loads(factor))
+            found.add(frozenset(d for ref in refs for d, s in enumerate(ref.strides) if s))
+    others = (s for s in nest.statements if not s.splits)
+    if len(firsts) > 1 or len(seconds) > 1 or any(s.reduce or 0 in s.out.strides for s in others):
+        return None
+    (first,), (second,) = firsts, seconds
+    cols = second - first
+    rows = next((s.out.constant_dims for s in nest.statements if s.splits), first - second)
+    if not (rows and cols and rows <= first - second):
+        return None
+    order = sorted(range(len(nest.shape)), key=lambda dim: -products[0].out.strides[dim])
+    batch = [dim for dim in order if dim not in rows and dim not in cols]
+    return batch, [dim for dim in order if dim in rows], [dim for dim in order if dim in cols]
+
+
+def _loads(expr: Expr) -> list[int]:
+    return [expr.detail] if expr.op == "load" else [at for arg in expr.args for at in _loads(arg)]
 
 
 def _coalesce(shape: Sequence[int], dims: list[int], refs: Sequence[Ref]) -> list[tuple[int, int]]:

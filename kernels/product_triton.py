@@ -1,0 +1,154 @@
+"""Write a fused loop that has matrix products in it as Triton source.
+
+For each tile, a product walks its depth and works out its first factor on the way in. The rest of
+the loop then finds the result in registers. No sum depends on the tile, so a product gives the same
+bits in every loop that repeats it.
+"""
+
+import torch
+
+from . import product_tiling
+from .loop import Loop
+from .loop_triton import MOMENTS, TYPES, Writer
+from .support import interpreting
+from .tiling import ceil_div
+
+
+def _repeated(name: str, start: str, stop: str, step: str, how: str, body: list[str]) -> list[str]:
+    inner = ["    " + line for line in body]
+    if interpreting():  # its `range` fails on run-time bounds with Triton 3.6 and NumPy 2.4
+        return [f"{name} = {start}", f"while {name} < {stop}:", *inner, f"    {name} += {step}"]
+    return [f"for {name} in tl.range({start}, {stop}, {step}, {how}):", *inner]
+
+
+class ProductWriter(Writer):
+    def __init__(self, loop: Loop, blocks: product_tiling.Blocks | None = None) -> None:
+        self.blocks = blocks or product_tiling.choose(loop)
+        super().__init__(loop)
+
+    def lay_out(self) -> None:
+        self.tile = self.blocks.tile
+        self.walkers = product_tiling.walkers(self.loop, self.blocks)
+        self.splits = self.loop.splits or self.walkers
+        self.span = ceil_div(ceil_div(self.rows, self.tile.rows), self.splits) * self.tile.rows
+
+    def lines(self) -> list[str]:
+        loop, height = self.loop, self.tile.rows
+        self.enter_program()
+        enter_tile, body, made = self.enter_tile(), list[str](), set(loop.deep)
+        # Values come as late as they can, as what waits for a product takes its registers.
+        early = set[int]() if self.blocks.late else set(range(len(loop.values)))
+        loads = [at for at in sorted(early - made) if loop.values[at].op == "load"]
+        whole = [at for at in loads if all(self.extent(loop.values[at].detail))]
+        for index in [*whole, *sorted(loop.needed_for(loop.products)), *range(len(loop.values))]:
+            if index not in made:
+                made.add(index)
+                body += self.product(index) if index in loop.products else [self.assigned(index)]
+        start, accumulate, finish = self.reductions()
+        body += accumulate + ["tl.debug_barrier()"] * loop.barrier
+        body += [self.write(s.operand, s.value) for s in loop.stores if s.kind == "value"]
+        body = enter_tile + self.row_offsets + body
+        if self.walkers * height >= self.rows and not loop.splits:
+            return [*self.before, f"top = split * {height}", *body]
+        walkers = self.scalar(self.walkers)
+        self.before.append(f"last = tl.where(split < {walkers}, {self.row_count()}, 0)")
+        how = ["num_stages=1", f"num_stages={self.blocks.stages}", "flatten=True", ""][
+            self.blocks.walk
+        ]
+        walk = _repeated("top", f"split * {height}", "last", f"{walkers} * {height}", how, body)
+        return self.before + start + walk + finish
+
+    def assigned(self, index: int) -> str:
+        return f"v{index} = {self.instruction(self.loop.values[index])}"
+
+    def product(self, index: int) -> list[str]:
+        (height, width, _), depth = self.tile, self.loop.values[index].detail
+        step = product_tiling.depth_step(depth, self.blocks)
+        shape = [width, height] if self.blocks.swapped else [height, width]
+        lines = [f"total{index} = tl.zeros({shape}, tl.float32)"]
+        if self.blocks.unrolled:  # and the second factor stays in shared memory for all tiles
+            for start in range(0, depth, step):
+                name, limit = f"{index}_{start}", str(depth) * (start + step > depth)
+                self.before += self.second(index, name, str(start), step, limit)
+                lines += self.first(index, name, str(start), step, limit)
+        else:
+            name, stop = str(index), self.multiple(depth)
+            where = index, name, f"deep{index}", step, stop * bool(depth % step)
+            body, how = self.second(*where) + self.first(*where), f"num_stages={self.blocks.stages}"
+            lines += _repeated(f"deep{index}", f"{stop} * 0", stop, str(step), how, body)
+        return [*lines, f"v{index} = total{index}{'.T' * self.blocks.swapped}"]
+
+    def load_deep(self, operand: int, k: str, limit: str) -> str:
+        along_rows, along_cols = self.extent(operand)
+        stride = self.loop.operands[operand].deep
+        offset = f"{self.offset(operand)} + {k}" + f" * {self.multiple(stride)}" * (stride != 1)
+        masks = ["rmask"] * along_rows + ["cmask"] * along_cols + [f"({k} < {limit})"] * bool(limit)
+        zeros = f", {' & '.join(masks)}, 0" * bool(masks)
+        return f"tl.load(p{operand} + ({offset}){zeros})"
+
+    def depths(self, start: str, step: int) -> str:
+        return f"({start} + tl.arange(0, {step})){'.to(tl.int64)' * self.wide}"
+
+    def factor_dtype(self, index: int) -> torch.dtype:
+        dtype = self.exact_dtype(self.loop.values[index].args[1])
+        assert dtype is not None
+        return torch.float32 if interpreting() else dtype  # NumPy has no bfloat16
+
+    def second(self, index: int, name: str, start: str, step: int, limit: str) -> list[str]:
+        operand = self.loop.values[self.loop.values[index].args[1]].detail
+        loaded = self.load_deep(operand, f"j{name}", limit)
+        return [
+            f"j{name} = {self.depths(start, step)}[:, None]",
+            f"w{name} = {loaded}.to({TYPES[self.factor_dtype(index)]}){'.T' * self.blocks.swapped}",
+        ]
+
+    def first(self, index: int, name: str, start: str, step: int, limit: str) -> list[str]:
+        """Lines that work out a piece of the first factor, and add its product to the total."""
+        loop, factor, k = self.loop, self.loop.values[index].args[0], f"k{name}"
+        lines = [f"{k} = {self.depths(start, step)}[None, :]"]
+        for at in sorted(loop.needed_for([factor]) & loop.deep):
+            op, _, operand = loop.values[at]
+            if op == "load":
+                dtype = loop.operands[operand].dtype
+                widen = ".to(tl.float32)" * bool(dtype and dtype.is_floating_point)
+                lines.append(f"v{at} = {self.load_deep(operand, k, limit)}{widen}")
+            else:
+                lines.append(self.assigned(at))
+        op, args, _ = loop.values[factor]
+        value = f"v{args[0] if op == 'cast' and not interpreting() else factor}"
+        if limit and op != "load":
+            value = f"tl.where({k} < {limit}, {value}, 0.0)"
+        x = f"{value}.to(tl.float32).to({TYPES[self.factor_dtype(index)]})"
+        factors = f"w{name}, {x}.T" if self.blocks.swapped else f"{x}, w{name}"
+        return [*lines, f"total{index} = tl.dot({factors}, total{index})"]
+
+    def reductions(self) -> tuple[list[str], list[str], list[str]]:
+        """Each tile is reduced at once, as totals of a whole tile would not fit the registers."""
+        stores = [store for store in self.loop.stores if store.kind != "value"]
+        if not stores:
+            return [], [], []
+        height, width, _ = self.tile
+        zeros = f"tl.zeros([1, {width}], tl.float32)"
+
+        def down(value: str) -> str:
+            spread = f"tl.broadcast_to({value}, [{height}, {width}])"
+            whole = f"tl.where(rmask, {spread}, 0.0)" if self.rows % height else spread
+            return f"tl.sum({whole}, 0)[None, :]"
+
+        start = ["count = tl.zeros([], tl.float32)"]
+        more = f"tl.minimum(last - top, {height}).to(tl.float32)"
+        accumulate = [f"more = {more}", "count += more"]
+        for v in sorted({store.value for store in stores if store.kind == "sum"}):
+            start.append(f"sum{v} = {zeros}")
+            accumulate.append(f"sum{v} += {down(f'v{v}')}")
+        for v in sorted({store.value for store in stores if store.kind in MOMENTS}):
+            start += [f"mean{v} = {zeros}", f"m2{v} = {zeros}"]
+            accumulate += [
+                f"centre{v} = {down(f'v{v}')} * (1.0 / more)",
+                f"d{v} = v{v} - centre{v}",
+                f"gap{v} = centre{v} - mean{v}",
+                f"shift{v} = gap{v} * (more / count)",
+                f"mean{v} += shift{v}",
+                f"m2{v} += {down(f'd{v} * d{v}')} + shift{v} * (count - more) * gap{v}",
+            ]
+        return start, accumulate, self.write_partials()
