@@ -6,10 +6,11 @@ import sys
 
 import torch
 
+from ..host import link
 from ..plan.machine import PCIE_5, Card, Machine
 from . import cublas, trials
 
-_PIECE, _PIECES, _TRIALS = 4 << 20, 16, 3
+_PIECE, _PIECES, _TRIALS = 4 << 20, 32, 3
 
 
 class _Trials:
@@ -48,22 +49,22 @@ def free_bytes(device: torch.device) -> int:
 
 @functools.cache
 def link_speed(device: torch.device) -> float:
-    """Bytes a second to or from pinned memory, whichever is slower. The card does not tell."""
-    host = torch.empty(_PIECES, _PIECE, dtype=torch.uint8, device="cpu", pin_memory=True)
-    here = torch.empty(_PIECE, dtype=torch.uint8, device=device)
+    """Bytes a second each way, while both are in use. On some hosts that halves them."""
+    host = torch.empty(2, _PIECES, _PIECE, dtype=torch.uint8, device="cpu", pin_memory=True)
+    here = torch.empty(2, _PIECE, dtype=torch.uint8, device=device)
     stream = torch.cuda.current_stream(device)
 
-    def seconds(upload: bool) -> float:
+    def seconds() -> float:
         start = stream.record_event(torch.cuda.Event(enable_timing=True))
-        for piece in host:
-            target, source = (here, piece) if upload else (piece, here)
-            target.copy_(source, non_blocking=True)
+        up = link.upload(((here[0], piece) for piece in host[0]), device)
+        down = link.download(((piece, here[1]) for piece in host[1]), device)
+        up()
+        down()
         stop = stream.record_event(torch.cuda.Event(enable_timing=True))
         stop.synchronize()
         return start.elapsed_time(stop) / 1000
 
-    slower = max(min(seconds(upload) for _ in range(_TRIALS)) for upload in (False, True))
-    return rounded(host.nbytes / slower)
+    return rounded(host[0].nbytes / min(seconds() for _ in range(_TRIALS)))
 
 
 def rounded(speed: float) -> float:
