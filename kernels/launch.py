@@ -150,9 +150,10 @@ def _load(variants: Iterable[tuple[Any, ...]], device: int) -> None:
         major, minor = torch.cuda.get_device_capability(device)
         launcher = triton.runtime.driver.active.launcher_cls
         build = functools.partial(_build, architecture=10 * major + minor, launcher=launcher)
-        built = [build(missing[0])]  # Triton sets itself up on first use, without a lock
+        # Triton sets itself up on first use, without a lock.
+        built = [] if _loaded else [build(missing[0])]
         with ThreadPoolExecutor(8) as pool:
-            built += pool.map(build, missing[1:])
+            built += pool.map(build, missing[len(built) :])
         for variant, compiled in zip(missing, built):
             compiled.run  # noqa: B018  # reading it loads the launcher and the binary
             _loaded[variant, device] = compiled
