@@ -60,9 +60,9 @@ def blocks(sizes: Sequence[int]) -> torch.Tensor:
     return torch.from_numpy(np.stack([owners, starts, words[owners] - starts], 1))
 
 
-def table(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def table(addresses: Sequence[int]) -> torch.Tensor:
     """A zero for each tensor's result, and then their addresses."""
-    return torch.from_numpy(np.array([0] * len(tensors) + [t.data_ptr() for t in tensors]))
+    return torch.from_numpy(np.array([*[0] * len(addresses), *addresses]))
 
 
 def launch(count: int, programs: int) -> Launch:

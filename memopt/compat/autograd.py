@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +52,11 @@ def _put_newest_first(hooks: dict[int, Any]) -> None:
         hooks[key] = hooks.pop(key)
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply`, without the search of its arguments for `torch.func`'s tensors."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def note_node_hooks(function: Any) -> None:
     """Make this Function's autograd nodes remember that a hook was registered on them."""
     node_class = function._backward_cls
@@ -77,6 +83,11 @@ def hook_first(tensor: Any, hook: Callable[..., Any]) -> None:
     """Like `register_hook`, but ahead of the hooks that the tensor has already."""
     tensor.register_hook(hook)
     _put_newest_first(tensor._backward_hooks)
+
+
+def any_has_gradient_hooks(tensors: Sequence[torch.Tensor]) -> bool:
+    hooks = map(operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks"), tensors)
+    return any(map(any, hooks)) and any(map(has_gradient_hooks, tensors))
 
 
 def has_gradient_hooks(tensor: Any) -> bool:

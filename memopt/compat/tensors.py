@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import operator
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -124,6 +125,14 @@ def _replaced(value: Any, changes: dict[Any, Any]) -> Any:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Collection[torch.Tensor]) -> list[int]:
+    """Of a model's many weights, with no Python for each."""
+    try:
+        return list(map(operator.attrgetter("_version"), tensors))
+    except RuntimeError:  # an inference tensor has none
+        return list(map(version, tensors))
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

@@ -66,6 +66,7 @@ class _Exit(torch.autograd.Function):
 
 
 compat.autograd.note_node_hooks(_Exit)
+_stage, _exit = map(compat.autograd.direct_apply, (_Stage, _Exit))
 
 
 def connect(forward: Forward, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -83,7 +84,7 @@ def connect(forward: Forward, inputs: Sequence[torch.Tensor]) -> list[torch.Tens
     def leave_through(output: int) -> None:
         tokens = [token for reached, token in (*chains.items(), *features) if output in reached]
         tokens = tokens or [run.token.detach().requires_grad_()]
-        results[output] = _Exit.apply(run, output, outputs, *tokens)
+        results[output] = _exit(run, output, outputs, *tokens)
 
     for number in reversed(range(len(topology.stages))):
         stage = topology.stages[number]
@@ -92,11 +93,11 @@ def connect(forward: Forward, inputs: Sequence[torch.Tensor]) -> list[torch.Tens
             forward.watchers[stage.feature] = compat.autograd.gradient_watcher(
                 results[stage.feature]
             )
-            features.append((stage.outputs, _Stage.apply(run, number, results[stage.feature])))
+            features.append((stage.outputs, _stage(run, number, results[stage.feature])))
         else:
             tensors = [inputs[receivers[receiver].position] for receiver in stage.receivers]
             tensors += [chains[stage.outputs]] if stage.outputs in chains else []
-            chains[stage.outputs] = _Stage.apply(run, number, *tensors)
+            chains[stage.outputs] = _stage(run, number, *tensors)
     for output in sorted(topology.outputs):
         if output not in forward.exit_nodes:
             leave_through(output)

@@ -197,7 +197,7 @@ class Backward:
         sized = executable.sized(forward.values)
         code = executable.code.backward(given, sized, outside, arena, tangents)
         # Without hooks no code of the user's runs between the stages, so one check serves all.
-        hooked = any(map(compat.autograd.has_gradient_hooks, recording.inputs))
+        hooked = compat.autograd.any_has_gradient_hooks(recording.inputs)
         hooked = hooked or any(watched() for watched in forward.watchers.values())
         if not hooked:
             with plain_execution(self.device):

@@ -40,6 +40,9 @@ class Executable:
         self.positions = {view.storage: index for index, view in enumerate(program.inputs)}
         self.snapshots = [self.positions[s] for s in plan.snapshots if s not in self.code.saved]
         self.mutated = [self.positions[storage] for storage in program.mutated]
+        # Backward never reads what forward changes, and each fetch checks its own weight.
+        unwatched = program.mutated | program.streamed
+        self.watched = [each for each in self.positions.items() if each[0] not in unwatched]
         numbered = list(enumerate(program.outputs))
         self.saved_outputs = [(at, v) for at, v in numbered if v.storage in self.code.saved]
         views = tuple((at, v) for at, v in numbered if v.storage in self.positions)

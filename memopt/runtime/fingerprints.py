@@ -1,6 +1,7 @@
 """Take fingerprints of tensors without waiting for the device."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -24,9 +25,11 @@ class Pending:
     @functools.cached_property
     def values(self) -> dict[Storage, int]:
         """Waits for them."""
-        for _, _, fence in self._sent:
+        found: dict[Storage, int] = {}
+        for group, values, fence in self._sent:
             fence.wait()
-        return {s: n for group, values, _ in self._sent for s, n in zip(group, values.tolist())}
+            found.update(zip(group, values.tolist()))
+        return found
 
 
 class Fingerprinter:
@@ -83,12 +86,18 @@ def _in_triton(device: torch.device) -> Callable[..., torch.Tensor]:
     def blocks_for(sizes: tuple[int, ...], stream: int) -> torch.Tensor:
         return uploaded(fingerprint.blocks(sizes))
 
+    @functools.lru_cache(1)  # a copy on the card is quicker than a new upload
+    def table_for(addresses: tuple[int, ...], stream: int) -> torch.Tensor:
+        return uploaded(fingerprint.table(addresses))
+
     def take(tensors: list[torch.Tensor]) -> torch.Tensor:
-        tensors = [each.clone() if each.data_ptr() % 4 else each for each in tensors]
+        addresses = tuple(map(torch.Tensor.data_ptr, tensors))
+        if functools.reduce(operator.or_, addresses) % 4:
+            return take([each.clone() if each.data_ptr() % 4 else each for each in tensors])
         stream = compat.cuda.raw_stream(device.index)
         blocks = blocks_for(tuple([each.nbytes for each in tensors]), stream)
-        table = uploaded(fingerprint.table(tensors))
-        sizes = launch.sizes(fingerprint.launch(len(tensors), len(blocks)))
+        table = table_for(addresses, stream).clone()
+        sizes = launch.sizes(fingerprint.launch(len(tensors), blocks.size(0)))
         start(sizes, stream, table.data_ptr(), blocks.data_ptr())
         return table[: len(tensors)]
 

@@ -78,9 +78,7 @@ class Forward:
     def _left(self, inputs: Sequence[torch.Tensor], outside: list[Any], arena: Any) -> Left:
         executable, program, given = self.executable, self.owner.program, list(inputs)
         watched = {view.storage: self.outputs[index] for index, view in executable.saved_outputs}
-        watched.update(zip(executable.positions, inputs))
-        for storage in program.streamed:  # each fetch checks its weight
-            del watched[storage]
+        watched.update({storage: inputs[index] for storage, index in executable.watched})
         with plain_execution(executable.device):
             copies = _copies([inputs[index] for index in executable.snapshots])
             watch = Watch(executable.plan, executable.fingerprinter, watched)

@@ -53,9 +53,7 @@ class Rerun:
             cuda = self.device.type == "cuda"
             state = torch.get_rng_state(), torch.cuda.get_rng_state(self.device) if cuda else None
         attention = [backend for backend, enabled in _BACKENDS.items() if enabled()]
-        return Recording(
-            kept, values, [compat.tensors.version(tensor) for tensor in kept], state, attention
-        )
+        return Recording(kept, values, compat.tensors.versions(kept), state, attention)
 
     def _forward(self, recording: Recording) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         inputs = []

@@ -53,11 +53,11 @@ class Watch:
     ) -> None:
         program, self.take, self.tensors = plan.schedule.program, take, tensors
         self.copied = frozenset(plan.snapshots)
-        self.versions = {storage: compat.tensors.version(each) for storage, each in tensors.items()}
-        self.homes = {storage: tensor.detach() for storage, tensor in tensors.items()}
+        self.versions = dict(zip(tensors, compat.tensors.versions(tensors.values())))
+        self.homes = dict(zip(tensors, map(torch.Tensor.detach, tensors.values())))
         # The host cannot wait inside the user's own CUDA graph. Its warm-up steps are watched.
         captured = program.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        self.steady = frozenset(() if captured else tensors) - program.mutated - program.tables
+        self.steady = frozenset(() if captured else tensors) - program.tables
         self.before = take(self.steady, tensors)
 
     def follow_copy(self, storage: Storage, copy: torch.Tensor) -> None:
@@ -67,8 +67,9 @@ class Watch:
 
     def check(self, reads: Reads) -> Comparison:
         """Raise if a version has moved, and start to compare the values."""
-        for storage in (read := reads.every - self.copied):
-            if compat.tensors.version(self.tensors[storage]) != self.versions[storage]:
+        read = reads.every - self.copied
+        for storage, version in zip(read, compat.tensors.versions([self.tensors[s] for s in read])):
+            if version != self.versions[storage]:
                 home = self.homes[storage]
                 raise _changed(home.dtype, home.shape, storage in reads.recomputing)
         return self.compare(reads.recomputing - self.copied | self._moved(read))

@@ -6,7 +6,7 @@ from memopt.kernels import fingerprint, launch
 
 def by_kernel(tensors):
     device = tensors[0].device
-    table = fingerprint.table(tensors).to(device)
+    table = fingerprint.table([tensor.data_ptr() for tensor in tensors]).to(device)
     blocks = fingerprint.blocks([tensor.nbytes for tensor in tensors]).to(device)
     launch.run(fingerprint.launch(len(tensors), len(blocks)), table, blocks)
     return table[: len(tensors)].tolist()
