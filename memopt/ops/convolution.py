@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from .. import compat
-from ..ir import Form, Op, View, at_hints, hint, views
+from ..ir import Form, Op, Place, Places, View, at_hints, hint, views
 from ..ir import strides as layouts
 from . import stem
 from .base.builder import FLOATS, Builder
@@ -119,11 +119,30 @@ def _gradient_flops(op: Op) -> int:
     return _flops(g.shape, (second if op.kind.run is data_gradient else out).shape)
 
 
+def _by_samples_or_rows(op: Op, operand: View, place: Place) -> Places | None:
+    """Rows keep apart if no two windows share one, as in a 1x1 convolution."""
+    first, second, out = op.operands
+    how, sums = op.args[-1], op.kind.run is weight_gradient
+    if place.dim != 2:
+        return (leading(2, summed=[0]) if sums else leading(1))(op, operand, place)
+    image, weight, result = (second, out, first) if sums else (first, second, out)
+    (step, _), (padding, _), (dilation, _), *_ = how
+    apart = not padding and dilation * (weight.shape[2] - 1) < step
+    even = image.shape[2] == step * result.shape[2] and image.shape[0] == 1
+    inner, rest = divmod(place.inner, step if operand == image else 1)
+    if not (apart and even) or rest or operand == weight:
+        return None
+    found: Places = {out: None}
+    return found | {image: Place(2, inner * step), result: Place(2, inner)}
+
+
 _ANY = replace(ATEN, sliceable=True, workspace=measured_or(_estimated_workspace), access=leading(1))
-_CONVOLVE = replace(_ANY, run=convolve, graph_safe=True, flops=_forward_flops)
+_CONVOLVE = replace(
+    _ANY, run=convolve, graph_safe=True, flops=_forward_flops, access=_by_samples_or_rows
+)
 _CUDNN_CONVOLVE = replace(_CONVOLVE, form=Form.FILLS, run=cudnn_convolve)
-_DATA_GRADIENT = replace(_CONVOLVE, run=data_gradient, flops=_gradient_flops)
-_WEIGHT_GRADIENT = replace(_DATA_GRADIENT, run=weight_gradient, access=leading(2, summed=[0]))
+_DATA_GRADIENT = replace(_CONVOLVE, run=data_gradient, flops=_gradient_flops, access=leading(1))
+_WEIGHT_GRADIENT = replace(_DATA_GRADIENT, run=weight_gradient, access=_by_samples_or_rows)
 # Those of one or three dimensions, and transposed ones, stay as they are.
 describe("convolution", _ANY)
 describe("convolution_backward", replace(_ANY, access=leading(2, summed=[1, 2])))

@@ -33,7 +33,9 @@ def _pooling(x: View, window: _Window, places: View) -> Pooling:
 _MAX_POOL = kernel_kind(
     lambda x, w, out, places: MaxPool(_pooling(x, w, places)), access=leading(1)
 )
-_GATHER = kernel_kind(lambda g, places, w, out: MaxPoolBackward(_pooling(out, w, places)))
+_GATHER = kernel_kind(
+    lambda g, places, w, out: MaxPoolBackward(_pooling(out, w, places)), access=leading(2)
+)
 describe("max_pool[23]d_with_indices", OpKind(Form.ALLOCATES, access=leading(1, least_rank=4)))
 
 

@@ -37,9 +37,13 @@ class Costs:
         launch = self.roofline.launch / (10 if self.cuda_graph_bytes else 1)
         return launch * sum(op.form is not Form.DELIVERS for op in ops)
 
-    def total_seconds(self, ops: Sequence[Op]) -> float:
-        """The device and the host work side by side, and the slower sets the pace."""
-        working, issuing = sum(map(self.seconds, ops)), self.issuing_seconds(ops)
+    def total_seconds(self, ops: Sequence[Op], working: float = 0, launches: int = 0) -> float:
+        """The device and the host work side by side, and the slower sets the pace.
+
+        `working` and `launches` are the device's seconds and the host's launches beyond the ops'.
+        """
+        working += sum(map(self.seconds, ops))
+        issuing = self.issuing_seconds(ops) * (1 + launches / max(1, len(ops)))
         return max(working, issuing) + 0.05 * min(working, issuing)
 
     def in_triton(self, op: Op) -> bool:

@@ -1,10 +1,11 @@
 """One graph call's ever smaller, ever slower schedules, searched for only as far as asked."""
 
+import dataclasses
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ..ir import Schedule
+from ..ir import Program, Schedule
 from . import search
 from .layout.arena import arrange
 from .layout.peak import with_peak
@@ -12,18 +13,25 @@ from .plan import Plan
 from .problem import Problem
 from .schedule import schedule
 from .search import Point
-from .step import Policy
+from .step import Axis, Policy
 from .timeline import Drop
 
 _INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat recomputing
+_CRAMPED = 7  # times the largest tensor: below such a peak, it pays to tile runs of the schedule
 
 
 class Frontier:
-    def __init__(self, rounds: Iterable[Sequence[Problem]], policy: Policy, whole: bool) -> None:
+    def __init__(
+        self,
+        rounds: Iterable[Sequence[Problem]],
+        policy: Policy,
+        whole: bool,
+        axis_of: Callable[[Program], Axis] | None = None,
+    ) -> None:
         """These are forms of one program. Unless it is `whole`, saving little comes first."""
         first = next(later := iter(rounds))
         self.problem, self.policy, self.whole = first[0], policy, whole
-        self.interrupted = False
+        self.interrupted, self.axis_of = False, axis_of
         self._search = self._searching(itertools.chain([first], later))
         self._points: list[Point] = []
         self._drops: dict[int, frozenset[Drop]] = {}
@@ -36,7 +44,8 @@ class Frontier:
         slowdown = search.SLOWEST if trains else _INFERENCE_SLOWDOWN
         for forms in rounds:
             searches = (
-                search.frontier(each, trains and not self.whole, slowdown) for each in forms
+                self._also_tiled(search.frontier(each, trains and not self.whole, slowdown), each)
+                for each in forms
             )
             for point in heapq.merge(*searches, key=lambda point: point.seconds):
                 if self._points and point.seconds > search.SLOWEST * self._points[0].seconds:
@@ -46,6 +55,22 @@ class Frontier:
                 last = self._points[-1] if self._points else point
                 if point.problem is last.problem or point.peak < last.peak:
                     yield point
+
+    def _also_tiled(self, points: Iterator[Point], problem: Problem) -> Iterator[Point]:
+        """Once single tensors are much of the peak, a search that tiles runs beside this one."""
+        program = problem.program
+        copies = problem.lookahead or problem.parking.room
+        plain = problem is self.problem and self.whole and not (copies or program.symbolic)
+        if plain and program.tangents and self.axis_of:
+            axis = self.axis_of(program)
+            for point in points:
+                yield point
+                if axis.most_tiles > 1 and point.peak < _CRAMPED * axis.largest:
+                    tiled = search.frontier(
+                        dataclasses.replace(problem, axis=axis), start=point.drops
+                    )
+                    yield from heapq.merge(points, tiled, key=lambda point: point.seconds)
+        yield from points
 
     def points(self) -> Iterator[Point]:
         for index in itertools.count():

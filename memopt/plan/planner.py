@@ -91,7 +91,7 @@ def candidates(
                     call.ours, costs, step.policy.inplace, call.tiled_forms, call.fused_products
                 )
             )
-            searches[key] = Frontier(rounds, step.policy, step.whole)
+            searches[key] = Frontier(rounds, step.policy, step.whole, call.axis_of)
         return searches[key]
 
     return Candidates([frontier(call) for call in step.calls], _baseline(step, machine))

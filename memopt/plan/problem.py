@@ -9,7 +9,7 @@ from ..ir import RETURN, Form, Op, Origin, Program, Schedule, Storage
 from .cost import Costs
 from .parking import Parking
 from .staging import stage_gradients
-from .step import FusedProducts, Pruned, TiledForms
+from .step import Axis, FusedProducts, Pruned, TiledForms
 
 
 class Recipes:
@@ -56,6 +56,7 @@ class Problem:
     workspaces: dict[Op, int] = field(default_factory=dict)  # as far as they are known
     cap: int = 0  # these two are the policy's, where weights stream
     lookahead: int = 0
+    axis: Axis | None = None  # if runs of its schedule may be tiled
     _sizes: dict[Storage, int] = field(default_factory=dict)
 
     def droppable(self, storage: Storage) -> bool:

@@ -9,6 +9,7 @@ from .batching import batched
 from .link import overlapped, waiting_seconds
 from .problem import Problem
 from .repeats import trip_counts
+from .tiling import TiledTimeline
 from .timeline import Drop, Life, Slot, Timeline, expand
 
 
@@ -20,7 +21,8 @@ def schedule(
     # What is dropped before anyone reads it is not computed.
     ops = needed_ops((slot.op for slot in backwards), (), tidy=True)
     slots = [slot._replace(op=op) for slot, op in zip(backwards, ops) if op is not None]
-    slots = _deliver_late(problem, slots[::-1])
+    slots = TiledTimeline(problem, slots[::-1]).rolled() if problem.axis else slots[::-1]
+    slots = _deliver_late(problem, slots)
     slots = batched(problem, slots, not (whole or problem.costs.cuda_graph_bytes))
     fetches = [op for op, _, _ in slots if transfers.HALVES.get(op.kind) is transfers.FETCHING]
     slots = overlapped(problem, slots, tight)

@@ -22,6 +22,7 @@ from .link import spare_bytes
 from .parking import Parking, Wait, hidden_among
 from .problem import Problem
 from .streaming import weight_drops
+from .tiling import TiledTimeline
 from .timeline import PARKED, Drop, Life, Timeline, expand
 
 SLOWEST = 3.0  # times the fastest candidate's time
@@ -73,14 +74,17 @@ def required_drops(problem: Problem) -> frozenset[Drop]:
 
 
 def simulate(problem: Problem, drops: frozenset[Drop]) -> Timeline:
-    return Timeline(problem, expand(problem, drops))
+    return (TiledTimeline if problem.axis else Timeline)(problem, expand(problem, drops))
 
 
 def frontier(
-    problem: Problem, save_least: bool = False, slowdown: float = SLOWEST
+    problem: Problem,
+    save_least: bool = False,
+    slowdown: float = SLOWEST,
+    start: frozenset[Drop] = frozenset(),
 ) -> Iterator[Point]:
     """With `save_least`, what forward leaves comes before the peak, as other graphs follow."""
-    drops = required_drops(problem)
+    drops = required_drops(problem) | start
     timeline = simulate(problem, drops)
     if problem.parking.room:
         problem = dataclasses.replace(problem, parking=_with_hidden_copies(timeline, drops))
@@ -98,7 +102,7 @@ def frontier(
             best, best_drops, best_timeline, moves, stalled = memory.max(), drops, timeline, [], 0
             saved = int(timeline.memory[timeline.boundary]) if problem.program.tangents else 0
             yield Point(problem, drops, timeline.peak, saved, timeline.seconds)
-        peak_base = timeline.slots[int(memory.argmax())].base
+        first, last = (timeline.slots[at].base for at in timeline.extent(int(memory.argmax())))
         far = 0 < problem.cap < timeline.peak / _FAR
         stride = 0 if stalled > 1 else _LONG_STRIDE if far else _STRIDE * coarseness
         chosen = _Round(timeline, drops, barred, smallest).choose(memory, stride)
@@ -108,7 +112,7 @@ def frontier(
             drops = drops.union(*(move.drops for move in chosen))
             timeline = simulate(problem, drops)
         elif moves and retreats < _RETREATS / coarseness:
-            to_blame = [move for move in moves if move.recomputed_at == peak_base] or moves[:1]
+            to_blame = [move for move in moves if first <= move.recomputed_at <= last] or moves[:1]
             barred.update(move.drops[0] for move in to_blame)
             drops, timeline, moves, stalled = best_drops, best_timeline, [], 0
             retreats += 1
@@ -129,7 +133,7 @@ def _with_hidden_copies(timeline: Timeline, drops: frozenset[Drop]) -> Parking:
     spread.sort(key=lambda gap: round(math.log1p(first.way(gap, gap.life.size / 8).worth), 1))
     waits = (
         Wait(life.storage, life.start, after, _cast_from(timeline.problem, life.storage))
-        for life, _, after in spread
+        for life, _, after, *_ in spread
     )
     down, up = spare_bytes(timeline.problem, timeline.slots)
     return Parking(room, hidden_among(waits, down, up, room // 2))
@@ -159,6 +163,8 @@ class _Gap(NamedTuple):
     life: Life
     before: int  # the steps that use it
     after: int
+    since: int  # the steps between which dropping it frees memory
+    until: int
 
 
 class _Round:
@@ -173,7 +179,7 @@ class _Round:
         self.parked = {storage for storage, after in drops if after == PARKED}
         self.host_room = self.problem.parking.room - sum(each.nbytes for each in self.parked)
         self.gaps = [
-            _Gap(life, before, after)
+            _Gap(life, before, after, *timeline.idle_between(life, before, after))
             for life in timeline.lives
             if life.size > smallest and len(life.uses) > 1
             if self.problem.parking.room or self.problem.droppable(life.storage)
@@ -187,8 +193,8 @@ class _Round:
 
     def choose(self, memory: np.ndarray, stride: float) -> list[_Move]:
         """Drop tensors at the highest step, then the next highest, until all are a stride lower."""
-        befores = np.array([gap.before for gap in self.gaps], dtype=np.int64)
-        afters = np.array([gap.after for gap in self.gaps], dtype=np.int64)
+        befores = np.array([gap.since for gap in self.gaps], dtype=np.int64)
+        afters = np.array([gap.until for gap in self.gaps], dtype=np.int64)
         worth = np.full(len(self.gaps), np.nan)
         priced: dict[int, _Move] = {}
         chosen: list[_Move] = []
@@ -216,7 +222,7 @@ class _Round:
                     self.host_room -= move.host_bytes
                     leaving.update(storages)
                     staying.update(move.relies_on)
-                    memory[gap.before + 1 : gap.after] -= move.freed
+                    memory[gap.since + 1 : gap.until] -= move.freed
                     progress = True
             if not progress or memory[now] > goal:
                 break
@@ -314,7 +320,7 @@ def relax(problem: Problem, drops: frozenset[Drop], save_least: bool = False) ->
         pairs.sort(key=lambda pair: -problem.costs.seconds(slots[pair[1].start].op) / pair[0].size)
         kept: dict[Storage, list[range]] = {}
         for old, new in pairs:
-            span = slice(min(old.stop, new.start), new.start)
+            span = timeline.rejoined(old, new)
             if save_least and span.start <= timeline.boundary < span.stop:
                 continue
             if memory[span].max(initial=0) + old.size <= limit:

@@ -4,9 +4,9 @@ While one graph runs, all before it hold what they saved and, in backward, all a
 their gradients. A model without graph breaks has a step of length one.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..ir import Op, Program, Storage
 
@@ -19,6 +19,30 @@ TiledForms = Callable[
 
 # The program with loops merged into its products, given what must be written and ops' times.
 FusedProducts = Callable[[Program, Collection[Storage], Callable[[Op], float]], Program]
+
+
+class Axis(Protocol):
+    """The one along which any run of a program's ops may be tiled."""
+
+    count: int  # its length
+    most_tiles: int
+    largest: int  # bytes in a tensor that has it
+
+    def along(self, op: Op) -> frozenset[Storage]:
+        """The storages that a tile of the op needs only a tile of. Empty if it cannot be tiled."""
+
+    def in_one_piece(self, storage: Storage) -> bool:
+        """Whether each tile is one range of the storage's bytes."""
+
+    def rolled(
+        self,
+        ops: Sequence[Op],
+        tiles: int,
+        wanted: Collection[Storage],
+        overwritten: Mapping[Storage, Storage],
+        backward: bool,
+    ) -> list[Op]:
+        """A loop that makes what is wanted, some of it over inputs, and ops that round its sums."""
 
 
 class Pruned(NamedTuple):
@@ -42,6 +66,7 @@ class GraphCall:
     # theirs to those and lets them go.
     accumulated: tuple[tuple[int, ...], ...] = ()
     fused_products: FusedProducts = lambda program, *_: program
+    axis_of: Callable[[Program], Axis] | None = None
 
 
 class Policy(NamedTuple):

@@ -134,6 +134,18 @@ class Timeline:
                     life = self.lives_of[slots[now].op.reads[0]][-1]
                     life.stop = max(last, life.uses[-1]) + 1
 
+    def extent(self, now: int) -> tuple[int, int]:
+        """The first and last of the slots that run together with this one."""
+        return now, now
+
+    def idle_between(self, life: Life, before: int, after: int) -> tuple[int, int]:
+        """The slots between which memory is freed, if it is dropped between these two uses."""
+        return before, after
+
+    def rejoined(self, old: Life, new: Life) -> slice:
+        """The slots that need more memory, if a tensor is kept instead of being made again."""
+        return slice(min(old.stop, new.start), new.start)
+
     @property
     def peak(self) -> int:
         return int(self.memory.max())

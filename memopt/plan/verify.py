@@ -56,9 +56,7 @@ def verify(plan: Plan) -> None:
                     raise InvalidPlan(f"{life} goes to the caller, but lives in the arena")
 
         for life in instruction.writes.values():
-            continued = (
-                instruction.reads[instruction.op.continues] if instruction.op.continues else None
-            )
+            continued = _continued(instruction, life)
             if continued and (life.overwrites, ranges.get(life)) != (
                 continued,
                 ranges.get(continued),
@@ -82,6 +80,13 @@ def verify(plan: Plan) -> None:
     _check_copies(plan)
     if schedule.program.symbolic:
         _check_order(plan)
+
+
+def _continued(instruction: Instruction, life: Lifetime) -> Lifetime | None:
+    """The input whose contents the op expects to find in its result's memory."""
+    op = instruction.op
+    source = dict(op.reuses).get(life.storage) if op.form is Form.TILES else op.continues
+    return instruction.reads[source] if source else None
 
 
 def _check_copies(plan: Plan) -> None:

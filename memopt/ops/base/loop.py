@@ -28,7 +28,9 @@ def _access(op: Op, operand: View, place: Place) -> Places | None:
     for each in op.nest.products:  # only rows, and only where the depth lies within one
         assert each.product is not None
         factors, deep = each.product.args, each.product.detail
-        steps = [(each.inputs[at].strides[place.dim], deep.strides[at]) for at in _loads(factors[0])]
+        steps = [
+            (each.inputs[at].strides[place.dim], deep.strides[at]) for at in _loads(factors[0])
+        ]
         inside = all(deep.size * along <= step for step, along in steps if step)
         if each.inputs[factors[1].detail].strides[place.dim] or not inside:
             return None

@@ -8,7 +8,7 @@ the others then has constant sizes, and only its number of trips depends on the 
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir import (
@@ -71,6 +71,25 @@ def rolled(
     return dataclasses.replace(program, ops=ops)
 
 
+def one_loop(
+    program: Program,
+    region: Region,
+    length: int,
+    wanted: Collection[Storage],
+    overwritten: Mapping[Storage, Storage],
+) -> list[Op]:
+    """The region's ops as they are, and those that round its sums.
+
+    `overwritten` has, for a result, the input whose memory it takes over. The tiles then read that
+    input through the result's windows, each before it is filled.
+    """
+    loop = _Loop(Builder(program.device), region, list(region.ops), [], set(wanted))
+    loop.homes = {source: result for result, source in overwritten.items()}
+    tiles, *rest = loop.ops(length, program.symbols)
+    reads, reuses = (*tiles.reads, *overwritten.values()), tuple(overwritten.items())
+    return [dataclasses.replace(tiles, reads=reads, reuses=reuses), *rest]
+
+
 def _in_place_of(ops: tuple[Op, ...], old: Sequence[Op], new: Sequence[Op]) -> tuple[Op, ...]:
     """Other ops among the old ones run before the new ones or, if they must wait, after them."""
     start, stop, inside = ops.index(old[0]), ops.index(old[-1]) + 1, set(old)
@@ -107,6 +126,7 @@ class _Loop:
         )
         self.given = {view.storage: view for view, _ in results}
         self.totals: dict[Storage, View] = {}  # flat, and in full precision
+        self.homes: dict[Storage, Storage] = {}  # for an input, the result that has its memory
         b.name = "total"
         for storage, view in self.given.items():
             if storage not in region.steps:
@@ -171,7 +191,7 @@ class _Body:
         whole, (length, start, stride, _) = view.storage, self.tile
         if (whole, step) not in self.windows:
             size = whole.size - (self.batch - length) * abs(step)
-            where = Window(whole, start * step, stride * step)
+            where = Window(self.loop.homes.get(whole, whole), start * step, stride * step)
             self.windows[whole, step] = Storage(f"{whole}[tile]", size, whole.device, None, where)
         return dataclasses.replace(view, storage=self.windows[whole, step])
 
