@@ -11,6 +11,7 @@ from memopt.driver.install import installed
 from memopt.plan import planner
 from memopt.plan.machine import Machine
 from memopt.plan.planner import candidates
+from memopt.plan.step import Allowance
 from memopt.rewrite.tile import forms
 
 
@@ -37,9 +38,11 @@ def priced_as(name, **changes):
 
 
 @contextlib.contextmanager
-def cuda_graphs_for_small_models():
+def cuda_graphs_for_small_models(cublas=True):
     def plan_step(step, budget, machine, searches):
-        found = candidates(step, machine, {}, cuda_graph_bytes=64 << 20)
+        found = candidates(
+            step, machine, {}, allowance=Allowance(64 << 20, cublas and machine.pools)
+        )
         return found.plan(list(found)[len(list(found)) // 2], spill=False)
 
     with priced_as("H100"), mock.patch.object(steps, "plan_step", plan_step):

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 
 from ..ir import Form, Op, OpKind, View
 from ..kernels import loop_batch
-from ..kernels.fused_loop import FusedLoop
 
 _families = weakref.WeakKeyDictionary[Op, Hashable | None]()
 
@@ -13,8 +12,8 @@ _families = weakref.WeakKeyDictionary[Op, Hashable | None]()
 def family(op: Op) -> Hashable | None:
     """What the loops of a batch have in common. None if this one cannot be in any."""
     if op not in _families:
-        kernel = op.kind.run(op)[0] if op.at_hints() is op and not op.effect else None
-        _families[op] = loop_batch.family(kernel.launch()) if type(kernel) is FusedLoop else None
+        plain = op.at_hints() is op and not (op.effect or op.nest.products)
+        _families[op] = loop_batch.family(op.kind.run(op)[0].launch()) if plain else None
     return _families[op]
 
 

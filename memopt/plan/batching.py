@@ -28,7 +28,7 @@ def batched(problem: Problem, slots: Sequence[Slot], saved_outside: bool) -> lis
     batcher = _Batcher(_Room(Timeline(problem, slots), saved_outside))
     early = batcher.early_batches()
     # CUDA graphs replay a gradient's last loop cheaply, and into the arena.
-    late = [] if problem.costs.cuda_graph_bytes else batcher.late_batches()
+    late = [] if problem.allowance.nbytes else batcher.late_batches()
     return _rearranged(slots, [each for each in (*early, *late) if len(each) >= _FEWEST])
 
 

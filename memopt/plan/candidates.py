@@ -15,7 +15,7 @@ import numpy as np
 from .frontier import Frontier
 from .plan import StepPlan
 from .search import Point
-from .step import gradient_bytes
+from .step import NO_CUDA_GRAPHS, Allowance, gradient_bytes
 
 
 class Candidate(NamedTuple):
@@ -34,15 +34,16 @@ class Baseline(NamedTuple):
     held_bytes: int = 0  # the gradients of earlier steps, also in every plan's peak
 
 
-_CUDA_GRAPH_CUBLAS_BYTES = 33 << 20  # the capturing stream's own workspace, on an H100
-
-
 class Candidates:
-    def __init__(self, frontiers: Sequence[Frontier], baseline: Baseline) -> None:
+    def __init__(
+        self,
+        frontiers: Sequence[Frontier],
+        baseline: Baseline,
+        allowance: Allowance = NO_CUDA_GRAPHS,
+    ) -> None:
         self.frontiers, self.baseline = frontiers, baseline
-        self.cuda_graphs = any(each.problem.costs.cuda_graph_bytes for each in frontiers)
-        self.fixed = baseline.cublas_bytes + _CUDA_GRAPH_CUBLAS_BYTES * self.cuda_graphs
-        self.fixed += baseline.held_bytes
+        self.allowance, self.cuda_graphs = allowance, bool(allowance.nbytes)
+        self.fixed = baseline.cublas_bytes + allowance.fixed_bytes + baseline.held_bytes
         self.copies = any(each.problem.lookahead or each.problem.parking.room for each in frontiers)
         problems = (each.problem for each in frontiers)
         gradients = np.array([0 if p.accumulated else gradient_bytes(p.program) for p in problems])
@@ -95,7 +96,8 @@ class Candidates:
         if (key := (candidate.points, spill, tight)) not in self._plans:
             sites = zip(self.frontiers, candidate.points, self.baseline.eager_peaks)
             plans = tuple(
-                each.plan(at, spill, tight, eager, self.fixed) for each, at, eager in sites
+                each.plan(at, spill, tight, eager, self.fixed, self.allowance)
+                for each, at, eager in sites
             )
             held = {plan: (plan.peak_bytes, plan.saved_bytes()) for plan in set(plans)}
             eager_peak, _, cublas_bytes, between, _ = self.baseline

@@ -165,8 +165,7 @@ def _layouts_within(
     candidates: Candidates, candidate: Candidate, limit: int, tight: bool = False
 ) -> Iterator[StepPlan]:
     if candidate.peak + candidates.fixed + (0 if tight else _lookahead(candidates)) <= limit:
-        spills = (False,) if candidates.cuda_graphs else (False, True)
-        plans = (candidates.plan(candidate, spill, tight) for spill in spills)
+        plans = (candidates.plan(candidate, spill, tight) for spill in (False, True))
         yield from (plan for plan in plans if plan.peak_bytes <= limit)
 
 

@@ -16,14 +16,14 @@ _INSTRUCTION = 24  # the tensor cores' flops that take as long
 
 class Costs:
     def __init__(
-        self, machine: Machine, cuda_graph_bytes: int = 0, largest_trial: float = math.inf
+        self, machine: Machine, may_replay: bool = False, largest_trial: float = math.inf
     ) -> None:
-        """To plan for CUDA graphs, give the most bytes that a replayed op may allocate for itself.
+        """If the plan `may_replay` CUDA graphs, a launch is priced as if most were in those.
 
         A call is tried out only if its operands are smaller than `largest_trial`.
         """
         self.machine, self.roofline = machine, machine.roofline()
-        self.cuda_graph_bytes, self.largest_trial = cuda_graph_bytes, largest_trial
+        self.may_replay, self.largest_trial = may_replay, largest_trial
         self._seconds: dict[Op, float] = {}
         self._workspace: dict[Op, int] = {}
         self._at_hints: dict[Op, Op] = {}
@@ -34,7 +34,7 @@ class Costs:
         return self._at_hints[op]
 
     def issuing_seconds(self, ops: Sequence[Op]) -> float:
-        launch = self.roofline.launch / (10 if self.cuda_graph_bytes else 1)
+        launch = self.roofline.launch / (5 if self.may_replay else 1)
         return launch * sum(op.form is not Form.DELIVERS for op in ops)
 
     def total_seconds(self, ops: Sequence[Op], working: float = 0, launches: int = 0) -> float:

@@ -13,7 +13,7 @@ from .plan import Plan
 from .problem import Problem
 from .schedule import schedule
 from .search import Point
-from .step import Axis, Policy
+from .step import NO_CUDA_GRAPHS, Allowance, Axis, Policy
 from .timeline import Drop
 
 _INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat recomputing
@@ -35,8 +35,8 @@ class Frontier:
         self._search = self._searching(itertools.chain([first], later))
         self._points: list[Point] = []
         self._drops: dict[int, frozenset[Drop]] = {}
-        self._schedules: dict[tuple[int, bool], Schedule] = {}
-        self._plans: dict[tuple[int, bool, bool, int, int], Plan] = {}
+        self._schedules: dict[tuple[int, bool, Allowance], tuple[Problem, Schedule]] = {}
+        self._plans: dict[tuple[int, bool, bool, int, int, Allowance], Plan] = {}
 
     def _searching(self, rounds: Iterator[Sequence[Problem]]) -> Iterator[Point]:
         """The forms of a round are searched side by side, and the fastest point comes first."""
@@ -82,22 +82,30 @@ class Frontier:
                 return
             yield self._points[index]
 
-    def _scheduled(self, index: int, tight: bool) -> Schedule:
+    def _scheduled(self, index: int, tight: bool, allowance: Allowance) -> tuple[Problem, Schedule]:
         point = self._points[index]
         if index not in self._drops:
             self._drops[index] = search.relax(point.problem, point.drops, not self.whole)
-        if (index, tight) not in self._schedules:
-            self._schedules[index, tight] = schedule(
-                point.problem, self._drops[index], tight, self.whole
-            )
-        return self._schedules[index, tight]
+        if (key := (index, tight, allowance)) not in self._schedules:
+            problem = dataclasses.replace(point.problem, allowance=allowance)
+            self._schedules[key] = problem, schedule(problem, self._drops[index], tight, self.whole)
+        return self._schedules[key]
 
-    def plan(self, index: int, spill: bool, tight: bool, eager_peak: int, fixed: int) -> Plan:
+    def plan(
+        self,
+        index: int,
+        spill: bool,
+        tight: bool,
+        eager_peak: int,
+        fixed: int,
+        allowance: Allowance = NO_CUDA_GRAPHS,
+    ) -> Plan:
         """A point, packed. With `spill`, some tensors are left out of the arena to take turns."""
-        if (key := (index, spill, tight, eager_peak, fixed)) not in self._plans:
-            problem, scheduled = self._points[index].problem, self._scheduled(index, tight)
+        allowance = allowance if self.problem.costs.machine.card else NO_CUDA_GRAPHS
+        if (key := (index, spill, tight, eager_peak, fixed, allowance)) not in self._plans:
+            problem, scheduled = self._scheduled(index, tight, allowance)
             # CUDA graphs need what is saved at fixed addresses, so they keep their arena.
-            saved_outside = not (self.whole or problem.costs.cuda_graph_bytes)
+            saved_outside = not (self.whole or allowance.nbytes)
             layout = arrange(scheduled, self.policy, saved_outside, spill)
             self._plans[key] = with_peak(problem, scheduled, layout, eager_peak, fixed)
         return self._plans[key]

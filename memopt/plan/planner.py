@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable
 
 from ..ir import Form, Op, Program, Storage
 from ..ops.base.kinds import cpu_stands_in
+from . import replaying
 from .budget import Budget
 from .candidates import Baseline, Candidates
 from .chooser import choose, nearest, with_offload
@@ -18,11 +19,8 @@ from .parking import Parking
 from .plan import Plan, StepPlan
 from .problem import Problem, backward_only, problems
 from .repeats import TiledCosts
-from .step import GraphCall, Policy, Step, held_bytes
+from .step import NO_CUDA_GRAPHS, Allowance, GraphCall, Policy, Step, held_bytes
 from .streaming import with_fetches
-
-_HOST_BOUND = 0.75  # the share of the device's time at which the host starts to hold it up
-_WORTH_CUDA_GRAPHS = 384 << 20  # of eager's peak: below it, their workspace would undo the savings
 
 Searches = dict[Hashable, Frontier]  # what was found so far, for other steps of one policy
 
@@ -37,10 +35,10 @@ def plan_step(
         (machine.card or step.policy.lookahead) and _trains(step)
     )
 
-    def chosen(largest_trial: float, cuda_graph_bytes: int = 0) -> StepPlan:
-        found = functools.partial(
-            candidates, step, machine, searches, largest_trial, cuda_graph_bytes
-        )
+    def chosen(
+        budget: Budget, largest_trial: float, allowance: Allowance = NO_CUDA_GRAPHS
+    ) -> StepPlan:
+        found = functools.partial(candidates, step, machine, searches, largest_trial, allowance)
         if step.policy.lookahead or not host_bytes:  # where weights stream, so may anything
             return choose(found(host_bytes), budget)
         return with_offload(choose(found(), budget), found(host_bytes), budget)
@@ -48,13 +46,12 @@ def plan_step(
     # Trying out a call that cannot be in the plan would itself break the budget.
     largest = max(map(operand_bytes, _worth_a_trial(step)), default=0) if limit else 0
     largest_trial = limit if limit and limit <= largest else math.inf
-    plan = chosen(largest_trial)
+    plan = chosen(budget, largest_trial)
     if limit is not None and plan.peak_bytes > limit:
-        return chosen(math.inf)
-    if not budget.is_min and _wants_cuda_graphs(step, plan, machine):
-        replayed = chosen(largest_trial, max(12 << 20, plan.peak_bytes // 64))
-        fits = replayed.peak_bytes <= (limit or _default_limit(plan, replayed))
-        if fits and replayed.seconds < 1.02 * plan.seconds:
+        return chosen(budget, math.inf)
+    for allowance in replaying.allowances(step, plan, budget, machine):
+        replayed = chosen(replaying.with_room(budget, plan), largest_trial, allowance)
+        if replaying.is_better(replayed, plan, budget):
             return replayed
     return plan
 
@@ -64,11 +61,12 @@ def candidates(
     machine: Machine,
     searches: Searches,
     largest_trial: float = math.inf,
-    cuda_graph_bytes: int = 0,
+    allowance: Allowance = NO_CUDA_GRAPHS,
     host_bytes: int = 0,
 ) -> Candidates:
     """All that any budget could choose from. The calls that train share `host_bytes` equally."""
     share = host_bytes // max(1, sum(bool(call.ours.full.tangents) for call in step.calls))
+    may_replay = replaying.is_possible(step, machine)
 
     def room(call: GraphCall) -> int:
         return share * bool(
@@ -82,7 +80,7 @@ def candidates(
 
     def frontier(call: GraphCall) -> Frontier:
         own = machine.pricing(call.ours.full.device)
-        key = call, own, room(call), largest_trial, cuda_graph_bytes * bool(own.card)
+        key = call, own, room(call), largest_trial, may_replay and own is machine
         if key not in searches or searches[key].interrupted:
             costs = TiledCosts(own, key[-1], largest_trial)
             rounds = (
@@ -94,7 +92,7 @@ def candidates(
             searches[key] = Frontier(rounds, step.policy, step.whole, call.axis_of)
         return searches[key]
 
-    return Candidates([frontier(call) for call in step.calls], _baseline(step, machine))
+    return Candidates([frontier(call) for call in step.calls], _baseline(step, machine), allowance)
 
 
 def plan_backward(
@@ -147,24 +145,3 @@ def _cublas_bytes(step: Step, machine: Machine, eager: int) -> tuple[int, int]:
         return 0, size
     # Where they would dwarf the model, no fraction could be met with them.
     return (size, size) if 8 * size <= eager else (0, 0)
-
-
-def _wants_cuda_graphs(step: Step, plan: StepPlan, machine: Machine) -> bool:
-    """Whether the host could not issue the plan's kernels as fast as the card runs them."""
-    eager = eager_peak([call.eager_footprint for call in step.calls])
-    possible = machine.card and machine.triton and step.policy.sharing != "none"
-    symbolic = any(call.ours.full.symbolic for call in step.calls)
-    if symbolic or step.policy.lookahead or not possible or eager < _WORTH_CUDA_GRAPHS:
-        return False
-    instructions = (each for own in plan.plans for each in own.schedule.instructions)
-    costs, ops = Costs(machine), [each.op for each in instructions for _ in range(each.trips)]
-    return costs.issuing_seconds(ops) > _HOST_BOUND * sum(map(costs.seconds, ops))
-
-
-def _default_limit(plain: StepPlan, replayed: StepPlan) -> int:
-    """Eager's peak, unless arenas that wait for their backward would be much of the plan's."""
-    idle = sum(
-        each.saved_bytes() - sum(life.size for life in each.schedule.saved)
-        for each in replayed.plans[:-1]
-    )
-    return plain.eager_peak_bytes if 4 * idle <= replayed.peak_bytes else plain.peak_bytes

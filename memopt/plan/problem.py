@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from ..ir import RETURN, Form, Op, Origin, Program, Schedule, Storage
 from .cost import Costs
 from .parking import Parking
-from .staging import stage_gradients
-from .step import Axis, FusedProducts, Pruned, TiledForms
+from .step import NO_CUDA_GRAPHS, Allowance, Axis, FusedProducts, Pruned, TiledForms
 
 
 class Recipes:
@@ -52,6 +51,7 @@ class Problem:
     kept: frozenset[Storage] = frozenset()  # saved in case other outputs get gradients
     inplace: bool = True
     parking: Parking = field(default_factory=Parking)
+    allowance: Allowance = NO_CUDA_GRAPHS  # only once it is scheduled: one search serves all
     accumulated: tuple[tuple[int, ...], ...] = ()  # as the graph call has it
     workspaces: dict[Op, int] = field(default_factory=dict)  # as far as they are known
     cap: int = 0  # these two are the policy's, where weights stream
@@ -104,8 +104,6 @@ def problems(
             own_kept = kept | _out_of_reach(full, program, recipes)
             if not own_kept.keys() <= {s for op in forward for s in op.writes}:
                 return
-        if costs.cuda_graph_bytes:
-            program = stage_gradients(program, costs.cuda_graph_bytes)
         returns = _returns([*(view.storage for view in program.outputs), *own_kept], program)
         ops = (*program.ops[: program.boundary], returns, *program.ops[program.boundary :])
         given = frozenset(view.storage for view in program.inputs)

@@ -9,6 +9,7 @@ from .batching import batched
 from .link import overlapped, waiting_seconds
 from .problem import Problem
 from .repeats import trip_counts
+from .staging import staged
 from .tiling import TiledTimeline
 from .timeline import Drop, Life, Slot, Timeline, expand
 
@@ -22,8 +23,8 @@ def schedule(
     ops = needed_ops((slot.op for slot in backwards), (), tidy=True)
     slots = [slot._replace(op=op) for slot, op in zip(backwards, ops) if op is not None]
     slots = TiledTimeline(problem, slots[::-1]).rolled() if problem.axis else slots[::-1]
-    slots = _deliver_late(problem, slots)
-    slots = batched(problem, slots, not (whole or problem.costs.cuda_graph_bytes))
+    slots = staged(problem, _deliver_late(problem, slots))
+    slots = batched(problem, slots, not (whole or problem.allowance.nbytes))
     fetches = [op for op, _, _ in slots if transfers.HALVES.get(op.kind) is transfers.FETCHING]
     slots = overlapped(problem, slots, tight)
     waiting = waiting_seconds(problem, slots)

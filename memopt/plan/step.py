@@ -69,6 +69,20 @@ class GraphCall:
     axis_of: Callable[[Program], Axis] | None = None
 
 
+class Allowance(NamedTuple):
+    """What a plan may spend on CUDA graphs. Without bytes it has none."""
+
+    nbytes: int = 0  # for the temporaries of replayed calls
+    cublas: bool = False  # whether those include cuBLAS's, which needs another workspace for that
+
+    @property
+    def fixed_bytes(self) -> int:
+        return (33 << 20) * self.cublas  # on an H100
+
+
+NO_CUDA_GRAPHS = Allowance()
+
+
 class Policy(NamedTuple):
     """The user's options, beyond the budget."""
 

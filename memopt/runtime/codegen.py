@@ -4,6 +4,7 @@ The generator yields `(receiver, gradient)` as each is ready, or None while it w
 A stretch that a CUDA graph may replay is a function of its own.
 """
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -37,6 +38,7 @@ class Writer(InstructionWriter):
         self.saved: dict[Storage, Saved] = {}
         self.stretches = {stretch.start: stretch for stretch in plan.stretches}
         self.definitions: list[str] = []
+        self.replays: list[tuple[str, int]] = []  # each CUDA graph's function, and its trip
 
         # A CUDA graph needs fixed addresses, so there the copies of small inputs follow the arena.
         self.arena_bytes = plan.arena_bytes
@@ -57,11 +59,20 @@ class Writer(InstructionWriter):
             outer, self.lines, self.dtypes = (self.lines, self.dtypes), [], set()
             for now in stretch:
                 self.write(now)
-            number, name = len(self.definitions), f"stretch{len(self.definitions)}"
-            self.definitions.append(self.function(f"{name}(given, arena)", []))
+            name, trips = f"stretch{len(self.definitions)}", self.distinct_trips(stretch)
+            self.definitions.append(self.function(f"{name}(given, arena, trip)", []))
             self.lines, self.dtypes = outer
-            self.lines.append(f"replays[{number}]() if replays else {name}(given, arena)")
+            trip = "trip" if trips > 1 else "0"
+            replay = f"replays[{len(self.replays)}{' + trip' * (trips > 1)}]()"
+            self.lines.append(f"{replay} if replays else {name}(given, arena, {trip})")
+            self.replays += [(name, each) for each in range(trips)]
             start = stretch.stop
+
+    def distinct_trips(self, stretch: range) -> int:
+        """One, unless it is in a loop and works on another tile in each trip."""
+        instructions = self.plan.schedule.instructions[stretch.start : stretch.stop]
+        windows = (s.window for each in instructions for s in each.op.touched() if s.window)
+        return instructions[0].trips if any(window.stride for window in windows) else 1
 
     def function(self, header: str, first: list[str]) -> str:
         start = [f"{arena_name(d)} = arena.view({self.constant(d)})" for d in self.dtypes]
@@ -163,16 +174,18 @@ def generate(plan: Plan, given: Sequence[View]) -> Code:
     """Write a plan's code, and compile it and its kernels."""
     writer, schedule = Writer(plan, given), plan.schedule
     text, device = writer.source(), schedule.program.device
-    replayed = (schedule.instructions[now] for stretch in plan.stretches for now in stretch)
-    touched = schedule.program.mutated.union(*(each.op.reads for each in replayed))
+    replayed = [schedule.instructions[now].op for stretch in plan.stretches for now in stretch]
+    touched = schedule.program.mutated.union(*(op.reads for op in replayed))
     resident = [index for index, view in enumerate(given) if view.storage in touched]
-    cuda_graphs = CudaGraphs(device, resident, plan.pool_bytes)
+    cuda_graphs = CudaGraphs(
+        device, resident, plan.pool_bytes, any(op.kind.uses_cublas for op in replayed)
+    )
     names = writer.names | {"cuda_graphs": weakref.proxy(cuda_graphs)}
     if writer.launches:
         launch.preload(writer.launches.values(), device.index)
         bind = launch.bind_open if writer.symbolic else launch.bind
         names |= {name: bind(each, device.index) for name, each in writer.launches.items()}
     exec(compile(text, "<memopt plan>", "exec"), names)
-    cuda_graphs.stretches = [names[f"stretch{number}"] for number in range(len(plan.stretches))]
+    cuda_graphs.stretches = [functools.partial(names[f], trip=n) for f, n in writer.replays]
     functions = names.pop("forward"), names.pop("backward")
     return Code(*functions, writer.saved, cuda_graphs, writer.formulas.compiled())

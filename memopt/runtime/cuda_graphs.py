@@ -26,9 +26,12 @@ Replays = Sequence[Callable[[], None]]
 
 
 class CudaGraphs:
-    def __init__(self, device: torch.device, resident: Sequence[int], pool_bytes: int) -> None:
+    def __init__(
+        self, device: torch.device, resident: Sequence[int], pool_bytes: int, uses_cublas: bool
+    ) -> None:
         """`resident` are the positions, among the inputs, of the tensors that stretches touch."""
         self.device, self.resident, self.pool_bytes = device, resident, pool_bytes
+        self.uses_cublas = uses_cublas
         self.pools: dict[int, _Pool] = {}  # by stream
         self.stretches: list[Callable[..., None]] = []
         self.captured: dict[Any, Replays] = {}
@@ -68,6 +71,9 @@ class CudaGraphs:
             ):
                 if torch.cuda.get_allocator_backend() != "native":  # graphs then own their memory
                     return [CudaGraph(stretch, stream) for stretch in work]
+                if self.uses_cublas:
+                    with compat.cuda.allocating_from(self.device.index, _lasting_pool(self.device)):
+                        start_cublas(self.device)
                 pool = _pools.get((self.device, stream)) or _Pool(self.device)
                 replays = pool.record(work, self.pool_bytes, stream)
                 _pools[self.device, stream] = self.pools[stream] = pool
@@ -101,8 +107,6 @@ class _Pool:
 
     def record(self, stretches: Sequence[Callable[[], None]], nbytes: int, stream: int) -> Replays:
         index = self.device.index
-        with compat.cuda.allocating_from(index, _lasting_pool(self.device)):
-            start_cublas(self.device)
         torch.cuda.current_stream().synchronize()
         nbytes = max(nbytes, 0 if self.occupant is None else len(self.occupant))
         with compat.cuda.allocating_from(index, self.handle):

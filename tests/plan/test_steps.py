@@ -5,13 +5,13 @@ import dataclasses
 
 import pytest
 import torch
-from compare import assert_planned, observe
+from compare import Lambda, assert_planned, observe
 from memory import step_bytes
 from planning import candidates_of, captures, planned, priced_as
 from torch import nn
 
 import memopt
-from memopt.plan import chooser, search
+from memopt.plan import chooser, replaying, search
 from memopt.plan.budget import Budget
 from memopt.plan.planner import plan_step
 
@@ -94,7 +94,6 @@ def small():
     [
         (host_bound, {}, True),
         (host_bound_with_a_break, {}, True),
-        (host_bound, {"budget": "min"}, False),
         (host_bound, {"sharing": "none"}, False),
         (host_bound, {"kernels": "torch"}, False),
         (device_bound, {}, False),
@@ -122,3 +121,25 @@ def test_cuda_graphs_are_for_steps_that_the_host_would_hold_up(
                 assert (got[name] - value).norm() <= 1e-3 * value.norm(), name
         assert any(captures(ours))
         assert_planned(ours)
+
+
+def long_and_narrow(device):
+    blocks = ((nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU()) for _ in range(20))
+    layers = nn.Sequential(*(layer for block in blocks for layer in block))
+    return Lambda(lambda layers, x: layers(x).mean(), layers).to(device)
+
+
+@pytest.mark.parametrize("budget", [0.3, "min"])
+def test_a_tight_budget_replays_cuda_graphs_and_is_kept(device, monkeypatch, budget):
+    with priced_as("H100"):
+        model = memopt.optimize(
+            long_and_narrow(device), (1 << 17, 8), budget=budget, kernels="triton"
+        )
+    step, machine, found, limit = planned(model)
+    (plan,) = found.plans
+    launches = sum(each.trips for each in plan.schedule.instructions if each.op.receiver < 0)
+    steps = [plan.schedule.instructions[now] for stretch in plan.stretches for now in stretch]
+    assert sum(each.trips for each in steps) > launches / 4
+    monkeypatch.setattr(replaying, "allowances", lambda *_: ())
+    plain = plan_step(step, Budget.parse(budget), machine)
+    assert found.peak_bytes <= (limit or 1.02 * plain.peak_bytes) and found.seconds < plain.seconds

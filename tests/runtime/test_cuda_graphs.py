@@ -1,20 +1,27 @@
 import copy
+import functools
 
 import pytest
 import torch
 from compare import assert_planned, observe
 from networks import network
-from planning import captures, cuda_graphs_for_small_models
+from planning import captures, cuda_graphs_for_small_models, in_the_last_form, plan_of
 from torch import nn
 
 import memopt
+from memopt.runtime.cuda_graphs import CudaGraphs
 
 SHAPE = (8, 3, 16, 16)
 
 
 @pytest.fixture(autouse=True)
-def with_graphs(monkeypatch):
+def with_graphs(monkeypatch, device):
+    def functions(self, given, memory, capture):
+        return [functools.partial(stretch, given, memory) for stretch in self.stretches]
+
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if device.type == "cpu":
+        monkeypatch.setattr(CudaGraphs, "find", functions)
     with cuda_graphs_for_small_models():
         yield
 
@@ -46,6 +53,30 @@ def test_training_follows_eager(device, kind):
         same(got, expected)
     plan = memopt.status(ours).plans[-1]
     assert sum(map(len, plan.stretches)) > len(plan.schedule.instructions) / 8
+    assert device.type == "cpu" or (captures(ours) and all(captures(ours)))
+    assert_planned(ours)
+
+
+def replayed(model):
+    plan = plan_of(model)
+    return [plan.schedule.instructions[now] for stretch in plan.stretches for now in stretch]
+
+
+@pytest.mark.parametrize("cublas", [True, False])
+def test_each_trip_of_a_loop_replays_its_own_tile(device, cublas):
+    def block():
+        widening = nn.Linear(16, 256), nn.GELU(), nn.LayerNorm(256), nn.Linear(256, 16)
+        return nn.Sequential(nn.LayerNorm(16), *widening)
+
+    eager = nn.Sequential(block(), block(), nn.Tanh()).to(device)
+    with cuda_graphs_for_small_models(cublas), in_the_last_form(4):
+        ours = memopt.optimize(copy.deepcopy(eager))
+        for _ in range(5):
+            x = torch.randn(203, 16, device=device)
+            same(observe(ours, [x]), observe(eager, [x]))
+    moving = (s.window.stride for each in replayed(ours) for s in each.op.touched() if s.window)
+    assert any(moving) or not cublas
+    assert any(each.op.kind.uses_cublas for each in replayed(ours)) == cublas
     assert device.type == "cpu" or (captures(ours) and all(captures(ours)))
     assert_planned(ours)
 

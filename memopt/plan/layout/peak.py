@@ -1,6 +1,9 @@
 """Add up a plan's peak: all that it holds throughout, and the most that is ever beside that."""
 
+import dataclasses
+
 from ...ir import SNAPSHOT_BYTES, Schedule, Storage, live_bytes
+from ..pace import pace
 from ..plan import Plan
 from ..problem import Problem
 from .arena import Layout
@@ -15,7 +18,10 @@ def with_peak(problem: Problem, schedule: Schedule, layout: Layout, eager: int, 
     """`fixed` bytes are part of every plan's peak."""
     snapshots = {storage: problem.size(storage) for storage in _snapshots(schedule)}
     housed = {life for buffer in layout.buffers for life in buffer.tenants}
-    stretches = find_stretches(schedule, housed, problem.costs)
+    stretches = find_stretches(problem, schedule, housed, layout.outside)
+    if problem.costs.may_replay:  # until now, the host's time was a guess
+        seconds = pace(schedule, stretches, (), problem.costs).seconds
+        schedule = dataclasses.replace(schedule, seconds=seconds)
     pooled = pooled_bytes(schedule, housed, stretches)
     beside = layout.outside - pooled
     held = layout.arena_bytes + pooled.max() + fixed + sum(snapshots.values())

@@ -2,25 +2,51 @@
 
 A CUDA graph has its addresses built in. So a stretch touches only the arena, the model's own
 tensors, and small temporaries that live and die inside it. None writes an output or a gradient.
+None crosses the edge of a loop over tiles. One that touches the tile has a graph for each trip.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ...ir import Form, Instruction, Lifetime, Program, Schedule, live_bytes
-from ..cost import Costs
+from ...ir import Form, Instruction, Lifetime, Schedule, live_bytes
+from ..problem import Problem
 
 _SHORTEST = 3
+# No more: the steps before the capture leave as much in the allocator's cache.
+_WORKSPACES = 64 << 20, 24 << 20, 8 << 20, 0
 
 
-def find_stretches(schedule: Schedule, housed: set[Lifetime], costs: Costs) -> tuple[range, ...]:
-    """`housed` is what lives in the arena."""
-    if not costs.cuda_graph_bytes or not housed:
+def find_stretches(
+    problem: Problem,
+    schedule: Schedule,
+    housed: set[Lifetime],
+    outside: np.ndarray,
+    borrowers: Collection[int] = (),
+) -> tuple[range, ...]:
+    """`housed` is what lives in the arena, and `outside` the bytes beside it at each instruction.
+
+    Calls with large workspaces are replayed too, if those then no longer set the peak outside.
+    """
+    if not (allowed := problem.allowance.nbytes) or not housed:
         return ()
+    for workspace in _WORKSPACES:
+        replayable = [
+            now not in borrowers and _is_replayable(each, problem, housed, workspace)
+            for now, each in enumerate(schedule.instructions)
+        ]
+        stretches = _stretches(schedule, housed, replayable)
+        pooled = pooled_bytes(schedule, housed, stretches)
+        if pooled.max() + (outside - pooled).max() <= outside.max() + allowed:
+            break
+    return stretches
+
+
+def _stretches(
+    schedule: Schedule, housed: set[Lifetime], replayable: list[bool]
+) -> tuple[range, ...]:
     instructions = schedule.instructions
-    replayable = [_is_replayable(each, schedule.program, housed, costs) for each in instructions]
     users: dict[Lifetime, list[int]] = {}  # of each chain outside the arena, by its first member
     roots: dict[Lifetime, Lifetime] = {}
     for now, instruction in enumerate(instructions):
@@ -35,7 +61,14 @@ def find_stretches(schedule: Schedule, housed: set[Lifetime], costs: Costs) -> t
             replayable[now] = False
     groups = itertools.groupby(range(len(instructions)), replayable.__getitem__)
     runs = (list(run) for is_replayable, run in groups if is_replayable)
-    return tuple(range(run[0], run[-1] + 1) for run in runs if len(run) >= _SHORTEST)
+    spans = (range(run[0], run[-1] + 1) for run in runs)
+    return tuple(each for each in spans if _is_worth_a_graph([instructions[now] for now in each]))
+
+
+def _is_worth_a_graph(instructions: Sequence[Instruction]) -> bool:
+    """A library call counts twice: it takes the host far longer than a launch of our own."""
+    calls = (each.op.form in (Form.ALLOCATES, Form.FILLS) for each in instructions)
+    return len(instructions) + sum(calls) >= _SHORTEST
 
 
 def pooled_bytes(
@@ -51,17 +84,16 @@ def pooled_bytes(
 
 
 def _is_replayable(
-    instruction: Instruction, program: Program, housed: set[Lifetime], costs: Costs
+    instruction: Instruction, problem: Problem, housed: set[Lifetime], workspace: int
 ) -> bool:
-    op = instruction.op
-    safe = op.kind.graph_safe and (costs.machine.pools or not op.kind.uses_cublas)
+    """A call may always have so much `workspace`."""
+    op, program, (allowed, cublas) = instruction.op, problem.program, problem.allowance
+    safe = op.kind.graph_safe and (cublas or not op.kind.uses_cublas)
     if op.form in (Form.LOOP, Form.KERNEL) and program.device.type == "cuda":
         safe = instruction.in_triton
     inputs = [storage for storage in op.reads if storage not in instruction.reads]
     inputs += [storage.replaces for storage in op.writes if storage.replaces]
     here = all(storage.device == program.device for storage in inputs)
-    outside = (life.storage.nbytes for life in instruction.writes.values() if life not in housed)
-    small = instruction.workspace + sum(outside) <= costs.cuda_graph_bytes
-    windows = (s.window for s in op.touched() if s.window)
-    safe = safe and not any(window.stride for window in windows)
+    made = sum(life.storage.nbytes for life in instruction.writes.values() if life not in housed)
+    small = made <= allowed and instruction.workspace <= max(workspace, allowed - made)
     return safe and here and small and program.resident.issuperset(inputs)
