@@ -76,6 +76,7 @@ class Writer(InstructionWriter):
 
     def function(self, header: str, first: list[str]) -> str:
         start = [f"{arena_name(d)} = arena.view({self.constant(d)})" for d in self.dtypes]
+        start += ["views = views_of(arena)"] * any("views[" in line for line in self.lines)
         start = [*first, *start, "base = arena.data_ptr()"] if self.arena_bytes else []
         if self.symbolic:
             start[:0] = ["n, fit = sized", "at = fit.offsets"]
@@ -100,11 +101,8 @@ class Writer(InstructionWriter):
             name, holds = self.given[storage]
             flat = storage.flat(holds.dtype)
             self.saved[storage] = Saved(flat, None, offset)
-            self.dtypes.add(holds.dtype)
             geometry = f"{flat.shape}, (1,)"
-            targets.append(
-                f"{arena_name(flat.dtype)}.as_strided({geometry}, {offset // flat.dtype.itemsize})"
-            )
+            targets.append(self.remembered(flat, offset))
             sources.append(
                 name
                 if (holds.shape, holds.strides) == (flat.shape, (1,))

@@ -16,7 +16,9 @@ from ..ir import Form, Instruction, Lifetime, Op, Storage, View, varies
 from ..ir import strides as layouts
 from ..ir.formulas import Formulas
 from ..kernels import launch
+from ..ops.housekeeping import COPY_OUT
 from ..plan.plan import Plan
+from .arena_views import ArenaViews
 
 
 class Variable(NamedTuple):
@@ -61,6 +63,11 @@ def arena_name(dtype: torch.dtype) -> str:
     return "arena_" + str(dtype).removeprefix("torch.")
 
 
+def _fills_its_storage(view: View) -> bool:
+    whole = not varies(view) and view.nbytes == view.storage.size and not view.offset
+    return whole and layouts.is_dense(view.shape, view.strides)
+
+
 class InstructionWriter:
     def __init__(self, plan: Plan, given: Sequence[View]) -> None:
         """`given` describes the list that the code is passed: inputs, and perhaps saved tensors."""
@@ -76,11 +83,12 @@ class InstructionWriter:
         }
         self.moved_inputs: dict[Storage, int] = {}  # now read from a copy in the arena
         self.variables: dict[Lifetime, Variable] = {}
-        self.names: dict[str, Any] = {"empty": torch.empty, "conform": conform}
+        self.names: dict[str, Any] = {"empty_strided": torch.empty_strided, "conform": conform}
         self.launches: dict[str, launch.Launch] = {}
         self.lines: list[str] = []
         self.loop_start = 0  # the first line inside the latest `for`
         self.dtypes: set[torch.dtype] = set()  # in which the lines view the arena
+        self.views = self.names["views_of"] = ArenaViews(self.device)
 
         schedule = plan.schedule
         self.current: Instruction = schedule.instructions[0]  # the one being written
@@ -89,6 +97,8 @@ class InstructionWriter:
             self.last_use |= dict.fromkeys(instruction.reads.values(), now)
         kernels = (each for each in schedule.instructions if each.in_triton)
         self.read_by_kernels = {life for each in kernels for life in each.reads.values()}
+        deliveries = (each for each in schedule.instructions if each.op.form is Form.DELIVERS)
+        self.gradients = {t: each.op.args[0] for each in deliveries for t in each.reads.values()}
         self.tangent_of = {v.storage: i for i, v in schedule.program.tangents.items()}
 
     def number(self, value: Any) -> str:
@@ -142,6 +152,9 @@ class InstructionWriter:
         home = self.home(view.storage)
         geometry = f"{self.number(view.shape)}, {self.number(view.strides)}"
         if not isinstance(home, Variable):
+            kind = self.current.op.kind
+            if (kind.graph_safe or kind is COPY_OUT) and not (self.symbolic or moved):
+                return self.remembered(view, home)
             self.dtypes.add(view.dtype)
             offset = self.shifted(home, view.offset, view.dtype.itemsize)
             return f"{arena_name(view.dtype)}.as_strided({geometry}, {offset}{moved})"
@@ -153,6 +166,12 @@ class InstructionWriter:
             return name
         shift = f" + {self.number(view.offset)}" * (view.offset != 0) + moved
         return f"{name}.as_strided({geometry}{shift and f', {name}.storage_offset(){shift}'})"
+
+    def remembered(self, view: View, home: Offset) -> str:
+        """A view of the arena that is not made anew in each call."""
+        assert isinstance(home, int)
+        offset = home // view.dtype.itemsize + view.offset
+        return f"views[{self.views.add(view.dtype, view.shape, view.strides, offset)}]"
 
     def pointer(self, view: View) -> str:
         view, moved = self.in_whole(view, 1)
@@ -171,8 +190,12 @@ class InstructionWriter:
                 continue
             holds = storage.flat(dtype_written(self.current.op, storage))
             dtype, device = self.constant(holds.dtype), self.constant(storage.device)
-            name, count = self.declare(life, holds), self.number(holds.numel)
-            self.lines.append(f"{name} = empty({count}, dtype={dtype}, device={device})")
+            gradient = self.gradients.get(life)
+            if gradient and gradient.dtype is holds.dtype and _fills_its_storage(gradient):
+                holds = gradient
+            name, shape = self.declare(life, holds), self.number(holds.shape)
+            layout = f"{shape}, {self.number(holds.strides)}, dtype={dtype}, device={device}"
+            self.lines.append(f"{name} = empty_strided({layout})")
 
     def declare(self, life: Lifetime, holds: View) -> str:
         self.variables[life] = Variable(f"t{len(self.variables)}", holds)
@@ -230,6 +253,15 @@ class InstructionWriter:
                     f"{name} = conform(tangents.pop({output}), {self.constant(view)})"
                 )
 
+    def unshared(self, view: View, now: int) -> str:
+        """A tensor that no variable holds, which autograd may keep as `.grad` without a copy."""
+        tensor, life = self.tensor(view), self.current.reads.get(view.storage)
+        if life and tensor.isidentifier() and self.last_use[life] == now:
+            writer = self.plan.schedule.instructions[life.start].op
+            if writer.form in (Form.LOOP, Form.KERNEL, Form.FILLS) or writer.kind is COPY_OUT:
+                return f"({tensor}, {tensor} := None)[0]"
+        return f"{tensor}.detach()"
+
     def write(self, now: int) -> None:
         self.current = self.plan.schedule.instructions[now]
         op = self.current.op
@@ -248,9 +280,7 @@ class InstructionWriter:
         elif op.form is Form.ALLOCATES:
             self.allocating_call()
         elif op.form is Form.DELIVERS:
-            # A new tensor object, which autograd may keep as `.grad` without copying it.
-            gradient = self.tensor(op.args[0])
-            self.lines.append(f"yield {op.receiver}, {gradient}.detach()")
+            self.lines.append(f"yield {op.receiver}, {self.unshared(op.args[0], now)}")
         else:
             self.allocate()
             if op.form is Form.FILLS:
