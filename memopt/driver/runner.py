@@ -22,7 +22,7 @@ from ..plan.step import GraphCall, Policy, Pruned, gradient_bytes
 from ..plan.verify import InvalidPlan
 from ..rewrite.patterns import for_tangents
 from ..rewrite.products import with_fused_products
-from ..rewrite.tile.axis import OuterAxis
+from ..rewrite.tile.axis import outer_axis
 from ..rewrite.tile.forms import tiled_forms
 from ..runtime.autograd import connect
 from ..runtime.executable import Executable
@@ -88,7 +88,7 @@ class Runner:
             footprint = eager_footprint(eager, self.machine, accumulates)
             stages = tuple(stage.receivers for stage in self.topology.stages if accumulates)
             self._calls[key] = GraphCall(
-                ours, eager, footprint, tiled_forms, stages, with_fused_products, OuterAxis
+                ours, eager, footprint, tiled_forms, stages, with_fused_products, outer_axis
             )
         return self._calls[key]
 

@@ -18,6 +18,7 @@ from .timeline import Drop
 
 _INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat recomputing
 _CRAMPED = 7  # times the largest tensor: below such a peak, it pays to tile runs of the schedule
+_FIRST_STAGED, _NEXT_STAGED = 0.5, 0.9  # of the plain peak, and of the one before
 
 
 class Frontier:
@@ -39,38 +40,62 @@ class Frontier:
         self._plans: dict[tuple[int, bool, bool, int, int, Allowance], Plan] = {}
 
     def _searching(self, rounds: Iterator[Sequence[Problem]]) -> Iterator[Point]:
-        """The forms of a round are searched side by side, and the fastest point comes first."""
+        """Of the searches that run side by side, the fastest point comes first."""
+        points = self._in_rounds(rounds)
+        yield (last := next(points))
+        if not self.problem.program.tangents:
+            points = _fastest_first(points, self._tiled_in_stages(last))
+        for point in points:
+            if point.problem is last.problem or point.peak < last.peak:
+                yield (last := point)
+
+    def _in_rounds(self, rounds: Iterator[Sequence[Problem]]) -> Iterator[Point]:
         trains = bool(self.problem.program.tangents)
         slowdown = search.SLOWEST if trains else _INFERENCE_SLOWDOWN
         for forms in rounds:
-            searches = (
-                self._also_tiled(search.frontier(each, trains and not self.whole, slowdown), each)
-                for each in forms
-            )
-            for point in heapq.merge(*searches, key=lambda point: point.seconds):
+            searches = [
+                search.frontier(each, trains and not self.whole, slowdown) for each in forms
+            ]
+            if trains and forms and forms[0] is self.problem:
+                searches[0] = self._joined_by_tiling(searches[0])
+            for point in _fastest_first(*searches):
                 if self._points and point.seconds > search.SLOWEST * self._points[0].seconds:
                     if len(forms) == 1 and not point.drops - search.required_drops(point.problem):
                         return  # later forms are slower still
                     break
-                last = self._points[-1] if self._points else point
-                if point.problem is last.problem or point.peak < last.peak:
-                    yield point
-
-    def _also_tiled(self, points: Iterator[Point], problem: Problem) -> Iterator[Point]:
-        """Once single tensors are much of the peak, a search that tiles runs beside this one."""
-        program = problem.program
-        copies = problem.lookahead or problem.parking.room
-        plain = problem is self.problem and self.whole and not (copies or program.symbolic)
-        if plain and program.tangents and self.axis_of:
-            axis = self.axis_of(program)
-            for point in points:
                 yield point
-                if axis.most_tiles > 1 and point.peak < _CRAMPED * axis.largest:
-                    tiled = search.frontier(
-                        dataclasses.replace(problem, axis=axis), start=point.drops
-                    )
-                    yield from heapq.merge(points, tiled, key=lambda point: point.seconds)
-        yield from points
+
+    def _with_axis(self) -> Problem | None:
+        """The plain form, with runs of its schedule in tiles."""
+        problem = self.problem
+        copies = problem.lookahead or problem.parking.room
+        if not (self.axis_of and self.whole) or copies or problem.program.symbolic:
+            return None
+        axis = self.axis_of(problem.program)
+        return dataclasses.replace(problem, axis=axis) if axis.most_tiles > 1 else None
+
+    def _joined_by_tiling(self, points: Iterator[Point]) -> Iterator[Point]:
+        """Once single tensors are much of the peak, a search that also tiles runs beside this."""
+        forward = self.problem.ops[: self.problem.program.boundary]
+        largest = max((s.nbytes for op in forward for s in op.writes), default=0)
+        for point in points:
+            yield point
+            if point.peak < _CRAMPED * largest:
+                tiled = self._with_axis()
+                beside = search.frontier(tiled, start=point.drops) if tiled else iter(())
+                yield from _fastest_first(points, beside)
+
+    def _tiled_in_stages(self, plain: Point) -> Iterator[Point]:
+        """Inference, with each part in only as many tiles as it needs. Nothing is recomputed."""
+        tiled, level = self._with_axis(), int(_FIRST_STAGED * plain.peak)
+        while tiled:
+            problem = dataclasses.replace(tiled, tiled_to=level)
+            timeline = search.simulate(problem, plain.drops)
+            if timeline.seconds <= search.SLOWEST * plain.seconds:
+                yield Point(problem, plain.drops, timeline.peak, 0, timeline.seconds)
+            if timeline.peak > level:
+                return
+            level = int(_NEXT_STAGED * timeline.peak)
 
     def points(self) -> Iterator[Point]:
         for index in itertools.count():
@@ -109,3 +134,7 @@ class Frontier:
             layout = arrange(scheduled, self.policy, saved_outside, spill)
             self._plans[key] = with_peak(problem, scheduled, layout, eager_peak, fixed)
         return self._plans[key]
+
+
+def _fastest_first(*searches: Iterator[Point]) -> Iterator[Point]:
+    return heapq.merge(*searches, key=lambda point: point.seconds)

@@ -57,6 +57,7 @@ class Problem:
     cap: int = 0  # these two are the policy's, where weights stream
     lookahead: int = 0
     axis: Axis | None = None  # if runs of its schedule may be tiled
+    tiled_to: int = 0  # bytes: then a peak that is low enough
     _sizes: dict[Storage, int] = field(default_factory=dict)
 
     def droppable(self, storage: Storage) -> bool:

@@ -21,6 +21,13 @@ TiledForms = Callable[
 FusedProducts = Callable[[Program, Collection[Storage], Callable[[Op], float]], Program]
 
 
+class Split(NamedTuple):
+    """How an op's storages divide along an axis. Both are empty if it cannot be tiled."""
+
+    along: frozenset[Storage] = frozenset()  # a tile of the op needs only a tile of these
+    in_one_piece: frozenset[Storage] = frozenset()  # of those: a tile is one range of bytes
+
+
 class Axis(Protocol):
     """The one along which any run of a program's ops may be tiled."""
 
@@ -28,11 +35,7 @@ class Axis(Protocol):
     most_tiles: int
     largest: int  # bytes in a tensor that has it
 
-    def along(self, op: Op) -> frozenset[Storage]:
-        """The storages that a tile of the op needs only a tile of. Empty if it cannot be tiled."""
-
-    def in_one_piece(self, storage: Storage) -> bool:
-        """Whether each tile is one range of the storage's bytes."""
+    def split(self, op: Op) -> Split: ...
 
     def rolled(
         self,

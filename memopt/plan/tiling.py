@@ -56,7 +56,8 @@ class TiledTimeline(Timeline):
         assert problem.axis is not None
         self.axis = problem.axis
         super().__init__(problem, _made_late(problem, slots))
-        self.along = [self.axis.along(slot.op) for slot in self.slots]
+        self.splits = [self.axis.split(slot.op) for slot in self.slots]
+        self.along = [each.along for each in self.splits]
         self.untiled = self.memory
         self.born: list[list[Life]] = [[] for _ in self.slots]
         self.dying: list[list[Life]] = [[] for _ in self.slots]
@@ -68,7 +69,7 @@ class TiledTimeline(Timeline):
         self.earliest = self._earliest_starts()
         self._run = functools.cache(self._measure)
 
-        deep, self.memory = self._covered(0)
+        deep, self.memory = self._covered(problem.tiled_to)
         self.loops, memory = self._covered(self.peak)
         if memory.max() > self.peak:
             self.loops = deep
@@ -127,7 +128,7 @@ class TiledTimeline(Timeline):
                     local.add(life)
                     level += life.size
                     passing -= life.size * (life.overwrites in local)
-                elif not self.axis.in_one_piece(storage):
+                elif storage not in self.splits[now].in_one_piece:
                     return None
                 else:
                     wanted.append(storage)
@@ -150,11 +151,11 @@ class TiledTimeline(Timeline):
         return _Run(whole, tiled, wanted, overwritten, launches, moved_once, moved_for_a_tile)
 
     def _can_overwrite(self, life: Life, first: int) -> bool:
-        if life.start >= first or life.role or not self.axis.in_one_piece(life.storage):
+        if life.start >= first or life.role or life.storage.replaces:
             return False
         ours = self.problem.inplace and self.slots[life.start].op.kind.recomputable
         inside = life.uses[bisect.bisect_left(life.uses, first) :]
-        return ours and not life.storage.replaces and self._in_tiles(life, inside)
+        return ours and all(life.storage in self.splits[use].in_one_piece for use in inside)
 
     def _loops_around(self, now: int, placed: dict[int, Loop]) -> Iterator[Loop]:
         """Each ends where less is alive than anywhere nearer, and takes in those that it meets."""
@@ -207,7 +208,9 @@ class TiledTimeline(Timeline):
             if self.earliest[before] <= start and self._in_tiles(life, life.uses[:at]):
                 since = max(0, self.extent(start)[0] - 1)
             recipe = self.problem.recipes[life.storage]
-            joins = recipe is not None and self.axis.along(recipe) and self.earliest[end] <= after
+            joins = (
+                recipe is not None and self.axis.split(recipe).along and self.earliest[end] <= after
+            )
             if joins and self._in_tiles(life, life.uses[at:]):
                 until = self.extent(end)[1] + 1
         return since, until

@@ -25,7 +25,7 @@ from memopt.plan.planner import candidates
 from memopt.plan.schedule import schedule
 from memopt.plan.verify import InvalidPlan, verify
 from memopt.rewrite.products.section import Section
-from memopt.rewrite.tile import axis
+from memopt.rewrite.tile import axis, regions
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +54,7 @@ def in_random_loops(seed):
     def scheduled(problem, drops, *_):
         with mock.patch.object(tiling.TiledTimeline, "_covered", anywhere):
             return schedule(
-                dataclasses.replace(problem, axis=axis.OuterAxis(problem.program)), drops
+                dataclasses.replace(problem, axis=axis.outer_axis(problem.program)), drops
             )
 
     def plan_step(step, budget, machine, searches):
@@ -131,6 +131,21 @@ def test_loops_lower_the_floor(device, monkeypatch, shape):
     assert loops(plan_of(ours)) and not loops(plan_of(whole))
     assert peak < 0.9 * floor
     assert peak <= 1.03 * plan_of(ours).peak_bytes
+
+
+@pytest.mark.parametrize("shape", [(10, 3, 64, 64), (1, 3, 256, 128)], ids=["batch", "rows"])
+@torch.no_grad()
+def test_inference_tiles_only_its_widest_stage(device, monkeypatch, shape):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(regions, "independent_samples", lambda program: None)
+    stages = unit(3, 8), unit(8, 256, 1), unit(256, 8, 1), unit(8, 4), nn.AdaptiveAvgPool2d(1)
+    model, x = nn.Sequential(*stages).to(device).eval(), torch.randn(shape, device=device)
+    wide = x.nbytes // 3 * 256
+    ours = memopt.optimize(copy.deepcopy(model), budget="min")
+    torch.testing.assert_close(ours(x), model(x))
+    steps = plan_of(ours).schedule.instructions
+    assert {each.trips > 1 for each in steps if each.op.name == "convolution"} == {False, True}
+    assert step_bytes(ours, x) < 0.6 * wide
 
 
 def test_a_second_backward_follows_one_in_loops(device):

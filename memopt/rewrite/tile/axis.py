@@ -1,13 +1,14 @@
-"""The axis along which a training step's large tensors divide: the batch, or one image's rows.
+"""The axis along which a program's large tensors divide: the batch, or one image's rows.
 
 Each op is judged by itself, so that the planner can roll any run of ops into a loop.
 """
 
 import dataclasses
-from collections import Counter
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 from ...ir import Op, Places, Program, Storage, View
+from ...plan.step import Split
 from .regions import Region
 from .roll import one_loop
 from .samples import locate, places, view_of
@@ -15,38 +16,42 @@ from .samples import locate, places, view_of
 _MOST_TILES = 8
 _LARGE = 1 / 16  # of the largest tensor
 _SMALLEST_TILE = 1 << 20  # bytes of the largest tensor
+_LENGTHS_TRIED = 3
+
+
+def outer_axis(program: Program) -> "OuterAxis":
+    """The one that divides the most bytes. A length that all tile counts divide is preferred."""
+    first = OuterAxis(program, _MOST_TILES)
+    lengths = sorted({_outermost(view)[1] for view in first.results if first.is_large(view)} - {1})
+    others = [OuterAxis(program, n) for n in lengths[:_LENGTHS_TRIED] if n % _MOST_TILES]
+    return max([first, *others], key=OuterAxis.divided_bytes) if others else first
 
 
 class OuterAxis:
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self.steady = set(program.resident)  # weights, their casts, sums and what follows
-        results = []
+    def __init__(self, program: Program, count: int) -> None:
+        self.program, self.count = program, count
+        self._steady = set(program.resident)  # weights, sums, and what is made from those alone
+        self.results: list[View] = []
         for op in program.ops[: program.boundary]:
-            if self.steady.issuperset(op.reads):
-                self.steady.update(op.writes)
+            if self._steady.issuperset(op.reads):
+                self._steady.update(op.writes)
             elif not op.body:
-                results += [view for view in _views(op) if view.storage in op.writes]
-        self.largest = max((view.storage.nbytes for view in results), default=0)
-        self.count = _common_length([view for view in results if self._is_large(view)])
-        self.most_tiles = min(_MOST_TILES, self.count, self.largest // _SMALLEST_TILE)
+                self.results += [view for view in _views(op) if view.storage in op.writes]
+        self.largest = max((view.storage.nbytes for view in self.results), default=0)
+        self.most_tiles = min(_MOST_TILES, count, self.largest // _SMALLEST_TILE)
         self._steps: dict[Storage, int] = {}
-        self._whole_pieces: set[Storage] = set()
         self._places: dict[Op, Places] = {}
-        self._along: dict[Op, frozenset[Storage]] = {}
+        self._splits: dict[Op, Split] = {}
+        for op in program.ops:  # in order, so that a storage's writer settles its step
+            self.split(op)
 
-    def along(self, op: Op) -> frozenset[Storage]:
-        """The storages that a tile of the op needs only a tile of. Empty if it cannot be tiled."""
-        if not self._along:
-            for each in self.program.ops:  # in order, so that writers settle the steps
-                self._along[each] = self._judge(each)
-        if op not in self._along:
-            self._along[op] = self._judge(op)
-        return self._along[op]
+    def split(self, op: Op) -> Split:
+        if op not in self._splits:
+            self._splits[op] = self._judged(op) or Split()
+        return self._splits[op]
 
-    def in_one_piece(self, storage: Storage) -> bool:
-        """Whether each tile is one range of the storage's bytes."""
-        return storage in self._whole_pieces
+    def divided_bytes(self) -> int:
+        return sum(s.nbytes for op in self.program.ops for s in self.split(op).along)
 
     def rolled(
         self,
@@ -56,59 +61,57 @@ class OuterAxis:
         overwritten: Mapping[Storage, Storage],
         backward: bool,
     ) -> list[Op]:
-        steps = {s: self._steps[s] for op in ops for s in self.along(op).intersection(op.writes)}
+        steps = {s: self._steps[s] for op in ops for s in op.writes if s in self.split(op).along}
         region = Region(self.count, {op: self._places[op] for op in ops}, steps)
-        loop, *rest = one_loop(self.program, region, -(-self.count // tiles), wanted, overwritten)
-        return [dataclasses.replace(op, backward=backward) for op in (loop, *rest)]
+        made = one_loop(self.program, region, -(-self.count // tiles), wanted, overwritten)
+        return [dataclasses.replace(op, backward=backward) for op in made]
 
-    def _is_large(self, view: View) -> bool:
-        nbytes = view.nbytes * all(s or n == 1 for n, s in zip(view.shape, view.strides))
-        return view.storage not in self.steady and nbytes > _LARGE * self.largest
+    def is_large(self, view: View) -> bool:
+        broadcast = any(n > 1 and not stride for n, stride in zip(view.shape, view.strides))
+        large = view.nbytes > _LARGE * self.largest
+        return large and not broadcast and view.storage not in self._steady
 
-    def _judge(self, op: Op) -> frozenset[Storage]:
-        if op.reads and self.steady.issuperset(op.reads):
-            self.steady.update(op.writes)
-            return frozenset()
-        if op.body or op.continues or not (views := _views(op)):
-            return frozenset()
-        known = {v.storage: self._steps[v.storage] for v in views if v.storage in self._steps}
-        if not known and (widest := max(filter(self._is_large, views), key=_nbytes, default=None)):
-            known[widest.storage] = self._outer_step(widest)
-        if not (found := all(known.values()) and places(op, known, self.count)):
-            return frozenset()
+    def _judged(self, op: Op) -> Split | None:
+        if op.reads and self._steady.issuperset(op.reads):
+            self._steady.update(op.writes)
+            return None
+        views = _views(op)
+        steps = self._known_steps(views)
+        if op.body or op.continues or not (found := places(op, steps, self.count)):
+            return None
         placed = {view_of(op, operand): p for operand, p in found.items() if operand.storage}
-        if not {view.storage for view in placed}.issuperset(op.writes):
-            return frozenset()
-        for view, place in placed.items():
-            if place is None:
-                continue
-            if view.shape[place.dim] != place.inner * self.count and view.strides[place.dim]:
-                return frozenset()
-            step = view.strides[place.dim] * place.inner
-            own = [(v, placed.get(v)) for v in views if v.storage is view.storage]
-            if step > 0 and all(p and p == locate(v, step, self.count) for v, p in own):
-                known[view.storage] = step
+        for view in views:
+            if (place := placed.get(view)) and (step := view.strides[place.dim] * place.inner) > 0:
+                own = [(v, placed.get(v)) for v in views if v.storage is view.storage]
+                if all(p and p == locate(v, step, self.count) for v, p in own):
+                    steps[view.storage] = step
         sums = {view.storage for view, place in placed.items() if place is None}
-        if not (known.keys() | sums).issuperset(op.writes):
-            return frozenset()
-        self.steady |= sums
+        # Not so rows that run over positions, and within each position over the batch.
+        apart = all(
+            view.shape[place.dim] == place.inner * self.count
+            for view, place in placed.items()
+            if place and view.strides[place.dim]
+        )
+        if not (apart and sums.union(steps).issuperset(op.writes)):
+            return None
+        self._steady |= sums
+        self._steps |= steps
         self._places[op] = found
-        self._steps |= known
-        self._whole_pieces |= {
+        in_one_piece = (
             view.storage
             for view in views
-            if known.get(view.storage, 0) * self.count * view.dtype.itemsize == view.storage.size
-        }
-        return frozenset(known)
+            if steps.get(view.storage, 0) * self.count * view.dtype.itemsize == view.storage.size
+        )
+        return Split(frozenset(steps), frozenset(in_one_piece))
 
-    def _outer_step(self, view: View) -> int:
-        """0 if the storage does not divide evenly."""
-        step, rest = divmod(view.storage.size // view.dtype.itemsize, self.count)
-        return 0 if rest else step
-
-
-def _nbytes(view: View) -> int:
-    return view.nbytes
+    def _known_steps(self, views: Sequence[View]) -> dict[Storage, int]:
+        """Failing any, the widest view is cut along its outermost dimension."""
+        known = {v.storage: self._steps[v.storage] for v in views if v.storage in self._steps}
+        widest = max(filter(self.is_large, views), key=lambda view: view.nbytes, default=None)
+        if known or widest is None:
+            return known
+        step, rest = divmod(math.prod(_outermost(widest)), self.count)
+        return {} if rest else {widest.storage: step}
 
 
 def _views(op: Op) -> list[View]:
@@ -118,14 +121,6 @@ def _views(op: Op) -> list[View]:
     return [*op.operands, *(ref.view(op.nest.shape) for ref in refs if ref.storage in stored)]
 
 
-def _common_length(views: Sequence[View]) -> int:
-    """The number that divides the outermost dimension of the most bytes, or else 1."""
-    lengths = Counter[int]()
-    for view in views:
-        if dims := [(stride, size) for size, stride in zip(view.shape, view.strides) if size > 1]:
-            lengths[max(dims)[1]] += view.nbytes
-
-    def divided_bytes(count: int) -> int:
-        return sum(nbytes for length, nbytes in lengths.items() if not length % count)
-
-    return max([_MOST_TILES, *sorted(lengths)], key=divided_bytes) if lengths else 1
+def _outermost(view: View) -> tuple[int, int]:
+    """The stride and the size of that dimension."""
+    return max(((s, n) for n, s in zip(view.shape, view.strides) if n > 1), default=(1, 1))
