@@ -6,6 +6,7 @@
 - A stride-1 data gradient is a forward convolution with flipped, transposed weights, because only
   the forward one has a real `out=`.
 - The two gradients are separate ops, so that the input is freed before its gradient is made.
+- Volumes are treated as images are, unless they have groups or, on CUDA, more than 16 bits.
 """
 
 import functools
@@ -23,12 +24,13 @@ from . import stem
 from .base.builder import FLOATS, Builder
 from .base.kinds import leading, measured_or, on_cuda
 from .base.library import ATEN, describe
-from .base.registry import pair, rule
+from .base.registry import rule
 from .base.terms import apply, index, integer, term, where
 from .matmul import MM
 
 aten = torch.ops.aten
 _PROBE_ELEMENTS = 1 << 24
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CUDNN = compat.operators.direct(aten.cudnn_convolution.out)
 _BACKWARD = compat.operators.direct(aten.convolution_backward.default)
 
@@ -74,7 +76,7 @@ def cudnn_convolve(
 
 
 def convolve(x: torch.Tensor, weight: torch.Tensor, how: Geometry) -> torch.Tensor:
-    return torch.convolution(x, weight, None, *how[:3], False, (0, 0), how[3])
+    return torch.convolution(x, weight, None, *how[:3], False, (0,) * len(how.stride), how[3])
 
 
 def data_gradient(g: torch.Tensor, weight: torch.Tensor, shape: Any, how: Geometry) -> torch.Tensor:
@@ -90,10 +92,10 @@ def data_gradient(g: torch.Tensor, weight: torch.Tensor, shape: Any, how: Geomet
 
 
 def weight_gradient(g: torch.Tensor, x: torch.Tensor, shape: Any, how: Geometry) -> torch.Tensor:
-    layout = torch.channels_last if x.stride(1) == 1 else torch.contiguous_format
+    layout = _CHANNELS_LAST[x.dim()] if x.stride(1) == 1 else torch.contiguous_format
     weight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
-    wanted = (False, True, False)
-    return _BACKWARD(g, x, weight, None, *how[:3], False, (0, 0), how[3], wanted)[1]
+    wanted, unpadded = (False, True, False), (0,) * len(how.stride)
+    return _BACKWARD(g, x, weight, None, *how[:3], False, unpadded, how[3], wanted)[1]
 
 
 def _flops(pixels: Any, weight_shape: Any) -> int:
@@ -126,7 +128,7 @@ def _by_samples_or_rows(op: Op, operand: View, place: Place) -> Places | None:
     if place.dim != 2:
         return (leading(2, summed=[0]) if sums else leading(1))(op, operand, place)
     image, weight, result = (second, out, first) if sums else (first, second, out)
-    (step, _), (padding, _), (dilation, _), *_ = how
+    step, padding, dilation = (each[0] for each in how[:3])
     apart = not padding and dilation * (weight.shape[2] - 1) < step
     even = image.shape[2] == step * result.shape[2] and image.shape[0] == 1
     inner, rest = divmod(place.inner, step if operand == image else 1)
@@ -143,18 +145,21 @@ _CONVOLVE = replace(
 _CUDNN_CONVOLVE = replace(_CONVOLVE, form=Form.FILLS, run=cudnn_convolve)
 _DATA_GRADIENT = replace(_CONVOLVE, run=data_gradient, flops=_gradient_flops, access=leading(1))
 _WEIGHT_GRADIENT = replace(_DATA_GRADIENT, run=weight_gradient, access=_by_samples_or_rows)
-# Those of one or three dimensions, and transposed ones, stay as they are.
+# Those of one dimension, transposed ones and the other volumes stay as they are.
 describe("convolution", _ANY)
 describe("convolution_backward", replace(_ANY, access=leading(2, summed=[1, 2])))
 
 
 def _geometry(b: Builder, x: View, weight: View, *args: Any) -> Geometry | None:
     stride, padding, dilation, transposed, _, groups = args
-    if transposed or len(x.shape) != 4 or x.dtype not in FLOATS or not b.can_fuse(x, weight):
+    rank, cuda = len(x.shape) - 2, b.device.type == "cuda"
+    suits = rank == 2 or (rank == 3 and groups == 1 and (x.dtype.itemsize == 2 or not cuda))
+    if transposed or not suits or x.dtype not in FLOATS or not b.can_fuse(x, weight):
         return None
-    if b.device.type == "cuda" and not _cudnn_takes(x):
+    if cuda and not _cudnn_takes(x):
         return None
-    return Geometry(pair(stride), pair(padding), pair(dilation), groups)
+    steps, edges, gaps = (tuple(v) * (rank // len(v)) for v in (stride, padding, dilation))
+    return Geometry(steps, edges, gaps, groups)
 
 
 def _cudnn_takes(x: View) -> bool:
@@ -177,7 +182,7 @@ def _matrix(x: View) -> View:
 
 
 def _is_pointwise(weight: View, how: Geometry) -> bool:
-    return weight.shape[2:] == (1, 1) and how.padding == (0, 0) and how.groups == 1
+    return max(weight.shape[2:]) == 1 and not any(how.padding) and how.groups == 1
 
 
 def as_matrices(op: Op) -> tuple[View, View, View] | None:
@@ -188,7 +193,7 @@ def as_matrices(op: Op) -> tuple[View, View, View] | None:
     g, x, weight = (
         (first, second, result) if op.kind.run is weight_gradient else (result, first, second)
     )
-    if not _is_pointwise(weight, how) or g.strides[1] != 1 or x.strides[1] != 1:
+    if len(x.shape) != 4 or not _is_pointwise(weight, how) or not g.strides[1] == x.strides[1] == 1:
         return None
     n, c, h, w = x.strides
     shape, steps = (
@@ -210,8 +215,8 @@ def as_matrices(op: Op) -> tuple[View, View, View] | None:
 def _convolve(b: Builder, x: View, weight: View, how: Geometry, shape: Any) -> View:
     x, out, cuda = _last(b, x), _new(b, shape, x.dtype), b.device.type == "cuda"
     needs_cudnn = cuda and (x.dtype == torch.float32 or not b.affords_cublas)
-    if _is_pointwise(weight, how) and how.stride == (1, 1) and not needs_cudnn:
-        matrix = views.without(views.permute(weight, 1, 0, 2, 3), [2, 3])
+    if _is_pointwise(weight, how) and max(how.stride) == 1 and not needs_cudnn:
+        matrix = views.permute(weight, 1, 0)
         b.call(MM, (_matrix(x), matrix), _matrix(out), name="convolution")
         return out
     weight = _last(b, weight)
@@ -237,7 +242,7 @@ def forward(b: Builder, node: fx.Node, x: View, weight: View, bias: View | None,
         x, weight = stem.fold_input(b, x, weight, how, shape), stem.fold_weight(b, weight, how)
         how = _PLAIN
     out = _convolve(b, x, weight, how._replace(traced=traced), shape)
-    return out if bias is None else b.map(term(out) + views.along(bias, [1], 4), out.dtype)
+    return out if bias is None else b.map(term(out) + views.along(bias, [1], len(shape)), out.dtype)
 
 
 _PLAIN = Geometry((1, 1), (0, 0), (1, 1), 1)
@@ -246,11 +251,12 @@ _PLAIN = Geometry((1, 1), (0, 0), (1, 1), 1)
 def _transposed(b: Builder, weight: View, groups: int) -> View:
     """The weights of the convolution that carries gradients back."""
     outs, ins, *window = weight.shape
-    if window == [1, 1] and groups == 1:
-        return views.permute(weight, 1, 0, 2, 3)
-    down, across = weight.strides[2:]
-    corner = (window[0] - 1) * down + (window[1] - 1) * across
-    source = views.restride(weight, weight.shape, (*weight.strides[:2], -down, -across), corner)
+    taps = range(2, len(weight.shape))
+    if max(window) == 1 and groups == 1:
+        return views.permute(weight, 1, 0, *taps)
+    corner = sum((weight.shape[dim] - 1) * weight.strides[dim] for dim in taps)
+    flipped = (*weight.strides[:2], *(-weight.strides[dim] for dim in taps))
+    source = views.restride(weight, weight.shape, flipped, corner)
     result = _new(b, (ins * groups, outs // groups, *window), weight.dtype)
 
     def by_group(view: View) -> View:
@@ -258,7 +264,8 @@ def _transposed(b: Builder, weight: View, groups: int) -> View:
         strides = (rows * view.strides[0], *view.strides)
         return views.restride(view, (groups, rows, *view.shape[1:]), strides)
 
-    b.assign((by_group(result), term(views.permute(by_group(source), 0, 2, 1, 3, 4))))
+    swapped = views.permute(by_group(source), 0, 2, 1, *(dim + 1 for dim in taps))
+    b.assign((by_group(result), term(swapped)))
     return result
 
 
@@ -277,11 +284,12 @@ def _spread(b: Builder, small: View, shape: Any, stride: tuple[int, ...]) -> Vie
 
 def _data_gradient(b: Builder, g: View, weight: View, shape: Any, how: Geometry) -> View:
     padding = tuple(d * (k - 1) - p for d, k, p in zip(how.dilation, weight.shape[2:], how.padding))
-    if how.stride == (1, 1) and min(padding) >= 0:
+    if max(how.stride) == 1 and min(padding) >= 0:
         return _convolve(
             b, g, _transposed(b, weight, how.groups), how._replace(padding=padding), shape
         )
-    if _is_pointwise(weight, how) and not any(n % s for n, s in zip(shape[2:], how.stride)):
+    spreads = len(shape) == 4 and _is_pointwise(weight, how)
+    if spreads and not any(n % s for n, s in zip(shape[2:], how.stride)):
         small = _convolve(b, g, _transposed(b, weight, 1), _PLAIN, (*shape[:2], *g.shape[2:]))
         return _spread(b, small, shape, how.stride)
     args = (g, _last(b, weight), shape, how)
@@ -292,7 +300,7 @@ def _weight_gradient(b: Builder, g: View, x: View, weight: View, how: Geometry) 
     # For grouped channels-last weights, oneDNN's workspace is some 250 times their size.
     wasteful = how.groups > 1 and hint(x.nbytes) < 100 * hint(weight.nbytes)
     # And with a part of a block of channels it corrupts memory: uxlfoundation/oneDNN#6035.
-    unsafe = weight.shape[2:] == (1, 1) and how.stride != (1, 1) and weight.shape[1] % 16
+    unsafe = max(weight.shape[2:]) == 1 and max(how.stride) > 1 and weight.shape[1] % 16
     plain = b.device.type == "cpu" and (wasteful or unsafe)
     layout = layouts.dense if plain else layouts.channels_last
     g, x = (b.in_layout(each, layout(each.shape)) for each in (g, x))
@@ -308,7 +316,8 @@ def backward(b: Builder, node: fx.Node, g: View, x: View, weight: View, _: Any, 
     g = _last(b, g)
     grad_input = grad_weight = grad_bias = None
     if wanted[2]:
-        total = views.without(b.sums([term(g)], g, [0, 2, 3])[0], [0, 2, 3])
+        others = [0, *range(2, len(g.shape))]
+        total = views.without(b.sums([term(g)], g, others)[0], others)
         grad_bias = b.map(term(total), g.dtype)
     if wanted[1] and stem.applies(b, x, weight, how):
         folded = stem.fold_input(b, x, weight, how, g.shape), stem.fold_weight(b, weight, how)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import memopt
+from memopt.ops import convolution
 from memopt.ops.matmul import product_in_parts
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -219,6 +220,28 @@ def test_max_pool_breaks_ties_as_aten_does(device, kernels, window, dtype, layou
 def test_convolution(device, kernels, options):
     x = torch.randn(3, 6, 10, 14, device=device)
     assert_matches_eager(nn.Conv2d(6, 12, **options).to(device), x, kernels=kernels)
+
+
+@pytest.mark.parametrize(
+    ("channels", "options"),
+    [
+        (8, {"kernel_size": 1}),
+        (8, {"kernel_size": 1, "stride": 2}),
+        (1, {"kernel_size": 3, "padding": 1}),
+        (8, {"kernel_size": (2, 3, 1), "padding": (0, 2, 0), "dilation": (2, 1, 1)}),
+        (6, {"kernel_size": 3, "stride": (1, 2, 2), "padding": 1, "bias": False}),
+    ],
+    ids=str,
+)
+def test_convolution_of_volumes(device, channels, options):
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    model = nn.Sequential(nn.Conv3d(channels, 16, **options), nn.InstanceNorm3d(16, affine=True))
+    x = torch.randn(1 + channels % 4, channels, 6, 7, 10, device=device, dtype=dtype)
+    ours = assert_matches_eager(model[:1].to(x), x)
+    steps = memopt.status(ours).plans[-1].schedule.instructions
+    assert sum(step.op.kind.run is convolution.weight_gradient for step in steps) == 1
+    model[0].bias = None  # the norm would leave only noise of its gradient
+    assert_matches_eager(model.to(x), x)
 
 
 @pytest.mark.gpu

@@ -166,7 +166,7 @@ def test_library_calls_run_in_slices_to_lower_the_floor():
     ("make", "shape"),
     [
         (lambda: nn.Conv1d(3, 5, 3), (7, 3, 20)),
-        (lambda: nn.Conv3d(3, 5, 3, bias=False), (7, 3, 5, 6, 7)),
+        (lambda: nn.Conv3d(3, 6, 3, groups=3, bias=False), (7, 3, 5, 6, 7)),
         (lambda: nn.ConvTranspose2d(3, 5, 3, 2), (7, 3, 6, 7)),
     ],
 )
