@@ -15,7 +15,7 @@ from .geometry import GEOMETRY
 from .views import strided
 
 aten = torch.ops.aten
-describe("constant_pad_nd", accepts=any_dense_layout)
+describe("constant_pad_nd", OpKind(Form.ALLOCATES, graph_safe=True), accepts=any_dense_layout)
 
 
 class Cast(NamedTuple):

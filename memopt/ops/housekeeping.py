@@ -23,5 +23,5 @@ def _zero(*, out: torch.Tensor) -> None:
 
 COUNT_UP = OpKind(Form.ALLOCATES, _count_up, recomputable=False, graph_safe=True)
 COPY_OUT = OpKind(Form.ALLOCATES, _copy_out)
-ZEROS = OpKind(Form.FILLS, _zero)
+ZEROS = OpKind(Form.FILLS, _zero, graph_safe=True)
 OLD_VALUE = OpKind(Form.ALLOCATES, torch.clone, recomputable=False)  # of an input about to change

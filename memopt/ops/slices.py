@@ -122,6 +122,7 @@ def in_slices(op: Op) -> Op | None:
     kind = OpKind(
         Form.FILLS,
         sliced,
+        graph_safe=op.kind.graph_safe,
         slices=_PARTS,
         flops=lambda _: op.kind.flops(plain),
         workspace=sliced.workspace,

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from .budget import Budget
 from .candidates import Candidate, Candidates
+from .pace import is_host_bound
 from .plan import StepPlan
 
 _WORTH_SPILLING = 1 << 20  # bytes saved; less is not worth leaving the arena for
@@ -16,6 +17,7 @@ _ROUNDED_UP = 96 << 20  # about what the allocator adds to weights, state and sm
 # The allocator's work for a plan that does without much of its arena takes at most about this long.
 _LOOSE_SHARE, _LOOSE_SECONDS = 0.04, 0.1
 _STRIDE = 0.8  # of the bytes by which a packed plan missed the limit
+_MORE_LAYOUTS = 6
 _SLOW_TO_PACK = 4000  # ops
 _TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
 
@@ -76,7 +78,19 @@ def _within(candidates: Candidates, limit: int, tight: bool = False) -> StepPlan
         for candidate in _worth_packing(candidates):
             yield from _layouts_within(candidates, candidate, limit, tight)
 
-    return next(itertools.chain(itertools.filterfalse(_fragments, fitting()), fitting()), None)
+    plans = itertools.filterfalse(_fragments, fitting())
+    plan = next(plans, None) or next(fitting(), None)
+    if plan and _spills_hold_it_up(candidates, plan):  # one that recomputes more may spill less
+        return min([plan, *itertools.islice(plans, _MORE_LAYOUTS)], key=lambda each: each.seconds)
+    return plan
+
+
+def _spills_hold_it_up(candidates: Candidates, step: StepPlan) -> bool:
+    """Whether the host sets its pace, as CUDA graphs cannot replay what is outside the arena."""
+    return candidates.cuda_graphs and any(
+        is_host_bound(plan, each.problem.costs) and plan.outside_bytes > plan.arena_bytes
+        for plan, each in zip(step.plans, candidates.frontiers)
+    )
 
 
 def _leaving_room(candidates: Candidates, slowdown: float, limit: int) -> StepPlan | None:
@@ -149,6 +163,8 @@ def _quick(candidates: Candidates, slowdown: float) -> StepPlan:
         worthwhile |= _reserved(spilled) < 0.9 * _reserved(whole)
     rescues = whole.peak_bytes > eager_peak >= spilled.peak_bytes and saving > _WORTH_SPILLING / 16
     plan = spilled if worthwhile or rescues else whole
+    if _spills_hold_it_up(candidates, plan):
+        return min(plan, _within(candidates, eager_peak) or plan, key=lambda each: each.seconds)
     if plan.peak_bytes > 1.01 * eager_peak + _WORTH_SPILLING / 16:
         return _within(candidates, eager_peak) or min(plan, spilled, key=lambda p: p.peak_bytes)
     return plan

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from ..ir import Form, Op, Schedule
 from .cost import Costs
+from .plan import Plan
 
 # The host's time, as a multiple of the roofline's average for a launch.
-_KERNEL = _CUDA_GRAPH = 0.6
-_DELIVERY, _CUBLAS_CALL, _OTHER_CALL, _LOAN = 0.3, 1.0, 2.0, 5.0
+_KERNEL, _CUDA_GRAPH, _DELIVERY = 0.5, 0.35, 0.4
+_CUBLAS_CALL, _OTHER_CALL, _LOAN = 1.0, 2.0, 5.0
 
 
 class Pace(NamedTuple):
@@ -32,6 +33,11 @@ def pace(
     working = sum(costs.seconds(each.op) * each.trips for each in instructions if each.trips)
     issuing = sum(count * each.trips for count, each in zip(launches, instructions))
     return Pace(working + schedule.waiting_seconds, costs.roofline.launch * issuing)
+
+
+def is_host_bound(plan: Plan, costs: Costs) -> bool:
+    working, issuing = pace(plan.schedule, plan.stretches, (), costs)
+    return issuing > working
 
 
 def _launches(op: Op) -> float:

@@ -107,6 +107,8 @@ class Backward:
 
     def _advance(self, current: _Pass, receivers: Sequence[int]) -> None:
         wanted = current.owed.keys() & receivers
+        if current.owed and not wanted:  # as after working ahead
+            return
         with plain_execution(self.device):
             if wanted and current.watch is not None:
                 self.comparisons.append(current.watch.check(current.reads_for(wanted)))
@@ -121,7 +123,7 @@ class Backward:
 
     def _work_ahead(self, comparison: Comparison) -> None:
         """Queue later stages until it is ready. To wait instead would let the device run dry."""
-        for current in self.passes if self.may_work_ahead else ():
+        for current in self.passes if self.may_work_ahead and not comparison.is_ready() else ():
             with plain_execution(self.device):
                 while len(current.owed) > 1 and not comparison.is_ready():
                     if (delivery := next(current.code)) is None:  # it needs a tangent first

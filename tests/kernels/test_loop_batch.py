@@ -31,7 +31,8 @@ def strided_matrix(n, device):
 @pytest.mark.parametrize("make", [vector, strided_matrix])
 @pytest.mark.parametrize("count", [3, MOST_LOOPS])
 @pytest.mark.parametrize("body", ["triton", "reference"])
-def test_each_loop_gets_its_own_tensors(device, make, count, body):
+def test_each_loop_gets_its_own_tensors(device, monkeypatch, make, count, body):
+    monkeypatch.setattr("memopt.kernels.loop_batch._PROGRAMS", 2 * count // 3)
     sources = [make((11 * n + 13) % 17, device) for n in range(count)]
     for each in sources:
         each[0], each[1], each[-1] = float("nan"), float("inf"), -float("inf")
@@ -46,7 +47,7 @@ def test_each_loop_gets_its_own_tensors(device, make, count, body):
 
 @pytest.mark.gpu
 def test_beyond_two_billion_elements(device):
-    source = torch.zeros((1 << 31) + 4099, dtype=torch.float16, device=device)
+    source = torch.zeros((1 << 31) + 4104, dtype=torch.float16, device=device)
     source[-3:] = 5
     flags = [torch.ones(len(source), dtype=torch.bool, device=device) for _ in range(2)]
     kernel, tensors = batch_of([(source, each) for each in flags])

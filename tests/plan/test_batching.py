@@ -34,8 +34,8 @@ def casts(plan, backward):
 
 def test_weights_are_cast_in_one_launch_and_their_gradients_in_a_few(device):
     model, x = mlp(device), torch.randn(64, 8, device=device, dtype=torch.bfloat16)
-    ours = memopt.optimize(copy.deepcopy(model), budget=1.0, kernels="triton")
-    plain = memopt.optimize(model, budget=1.0, kernels="torch")
+    ours = memopt.optimize(copy.deepcopy(model), budget="1GiB", kernels="triton")
+    plain = memopt.optimize(model, budget="1GiB", kernels="torch")
     heard = {ours: [], plain: []}
     for each, numbers in heard.items():
         for number, parameter in enumerate(each.parameters()):
@@ -45,7 +45,8 @@ def test_weights_are_cast_in_one_launch_and_their_gradients_in_a_few(device):
     assert heard[ours] == heard[plain] and len(heard[ours]) == LAYERS
     assert all(each.untyped_storage().nbytes() == each.nbytes for each in got[1:])
     assert len(casts(plan_of(plain), False)) >= LAYERS == len(casts(plan_of(plain), True))
-    assert len(casts(plan_of(ours), False)) <= 3 and len(casts(plan_of(ours), True)) <= LAYERS / 2
+    assert len(casts(plan_of(ours), False)[0].members) == LAYERS
+    assert len(casts(plan_of(ours), True)) <= LAYERS / 2
     assert max(len(op.members) for op in casts(plan_of(ours), True)) <= 1 + LAYERS / 8
     assert_planned(ours)
 

@@ -13,9 +13,9 @@ import numpy as np
 from ...ir import Form, Instruction, Lifetime, Schedule, live_bytes
 from ..problem import Problem
 
-_SHORTEST = 3
-# No more: the steps before the capture leave as much in the allocator's cache.
-_WORKSPACES = 64 << 20, 24 << 20, 8 << 20, 0
+_SHORTEST = 2
+# Times the allowance, and bytes. No more: a call that cannot replay needs as much beside the pool.
+_WORKSPACES, _LARGEST_WORKSPACE = (6, 3, 0), 32 << 20
 
 
 def find_stretches(
@@ -31,7 +31,8 @@ def find_stretches(
     """
     if not (allowed := problem.allowance.nbytes) or not housed:
         return ()
-    for workspace in _WORKSPACES:
+    for times in _WORKSPACES:
+        workspace = min(times * allowed, _LARGEST_WORKSPACE)
         replayable = [
             now not in borrowers and _is_replayable(each, problem, housed, workspace)
             for now, each in enumerate(schedule.instructions)
