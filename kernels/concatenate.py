@@ -18,7 +18,7 @@ from .tiling import ceil_div
 
 MAX_PARTS = 32
 ALIGNMENT = 8  # of every width and row stride, in elements
-_TILE = 4096
+_TILE, _SHORT_TILE = 4096, 256
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,35 @@ class Concatenate:
         dtypes = (self.dtype,) * (len(self.widths) + 1)
         programs = ceil_div(self.rows, _TILE // cols) * blocks
         return Launch(_kernel(len(self.widths), cols), dtypes, scalars, programs)
+
+
+@dataclass(frozen=True)
+class JoinPairs:
+    """Takes vectors `a, b, c, d`, and then the results `cat(a, b)` and `cat(c, d)`."""
+
+    first: int  # the length of `a` and `c`
+    second: int
+    dtype: torch.dtype
+    reference_workspace = 0
+
+    def reference(self, *tensors: torch.Tensor) -> None:
+        torch.cat(tensors[:2], out=tensors[4])
+        torch.cat(tensors[2:4], out=tensors[5])
+
+    def launch(self) -> Launch:
+        total = self.first + self.second
+        programs = ceil_div(total, _SHORT_TILE)
+        return Launch(define(_JOIN_PAIRS), (self.dtype,) * 6, (self.first, total), programs)
+
+
+_JOIN_PAIRS = f"""def kernel(a, b, c, d, ab, cd, first, total):
+    at = tl.program_id(0) * {_SHORT_TILE} + tl.arange(0, {_SHORT_TILE})
+    early, late = at < first, (at >= first) & (at < total)
+    one = tl.where(early, tl.load(a + at, early), tl.load(b + (at - first), late))
+    other = tl.where(early, tl.load(c + at, early), tl.load(d + (at - first), late))
+    tl.store(ab + at, one, at < total)
+    tl.store(cd + at, other, at < total)
+"""
 
 
 @functools.cache

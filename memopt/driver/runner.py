@@ -20,6 +20,7 @@ from ..plan.resize import PeakGrowth
 from ..plan.schedule import freeze
 from ..plan.step import GraphCall, Policy, Pruned, gradient_bytes
 from ..plan.verify import InvalidPlan
+from ..rewrite.concatenate import with_concatenation_in_place
 from ..rewrite.patterns import for_tangents
 from ..rewrite.products import with_fused_products
 from ..rewrite.tile.axis import outer_axis
@@ -88,7 +89,14 @@ class Runner:
             footprint = eager_footprint(eager, self.machine, accumulates)
             stages = tuple(stage.receivers for stage in self.topology.stages if accumulates)
             self._calls[key] = GraphCall(
-                ours, eager, footprint, tiled_forms, stages, with_fused_products, outer_axis
+                ours,
+                eager,
+                footprint,
+                tiled_forms,
+                stages,
+                with_fused_products,
+                outer_axis,
+                with_concatenation_in_place,
             )
         return self._calls[key]
 

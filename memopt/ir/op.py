@@ -121,7 +121,8 @@ class Op:
         """This loop with other statements. It stores those results that are in `stored`, or all."""
         writes = tuple(s.target for s in nest.statements if stored is None or s.target in stored)
         reuses = () if stored is None else nest.reuses(writes)
-        return replace(self, nest=nest, reads=nest.reads, writes=writes, reuses=reuses)
+        reads = (*nest.reads, *dict.fromkeys(s.window.whole for s in writes if s.window))
+        return replace(self, nest=nest, reads=reads, writes=writes, reuses=reuses)
 
     def with_views(self, change: Callable[[View], View]) -> Op:
         """This op on other operands. A loop's are seen with the loop's shape, which stays."""
@@ -174,7 +175,7 @@ def needed_ops(ops: Iterable[Op], wanted: Iterable[Storage], tidy: bool) -> Iter
     """
     needed = set(wanted)
     for op in ops:
-        stored = [s for s in op.writes if s in needed or s.replaces]
+        stored = [s for s in op.writes if s in needed or s.replaces or s.window]
         if not (stored or op.effect):
             yield None
             continue

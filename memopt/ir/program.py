@@ -61,6 +61,10 @@ class Program:
     inlined: frozenset[Storage] = frozenset()  # read by forward's arithmetic in backward's loops
     deferred: tuple[Deferral, ...] = ()
     streamed: frozenset[Storage] = frozenset()  # parameters that may live on the host
+    # Concatenations that several ops fill in place, each with its recipe; and for those that have
+    # become slices of them, ops that copy them out.
+    pieced: Mapping[Storage, Op] = field(default_factory=dict)
+    slices: tuple[Op, ...] = ()
     symbols: Symbols = field(default_factory=lambda: Symbols({}))
     guards: tuple[str, ...] = ()  # of this form of it, beyond those that `symbols` has
 

@@ -4,17 +4,27 @@ recompute; and backward, a reduction and then an elementwise pass.
 The input is never recovered from the output, since a scale may be zero.
 """
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from ..ir import View, views
+from ..ir import View, hint, views
 from .base.builder import Builder, accumulator
 from .base.registry import only_backward_reads, rule
 from .base.terms import Term, apply, term, varying
+from .concatenation import channels_of, join_pairs
 
 aten = torch.ops.aten
+_WORTH_REUSING = 8 << 20  # bytes: reading fewer takes less time than two more launches
+
+
+class _Moments(NamedTuple):
+    """Of tensors side by side: each channel's mean, and its sum of squared deviations."""
+
+    mean: View
+    m2: View
 
 
 def _per_channel(x: View, vector: View) -> View:
@@ -35,20 +45,40 @@ def _apply(b: Builder, x: View, mean: View, scale: View, bias: View | None) -> V
     return b.map(y if bias is None else y + _per_channel(x, bias), x.dtype)
 
 
+def _measured(b: Builder, x: View) -> _Moments:
+    return _Moments(*(views.without(v, _other_dims(x)) for v in b.moments(x, _other_dims(x))))
+
+
+def _moments(b: Builder, x: View) -> _Moments:
+    """In a dense block, an earlier layer has measured all channels but those at one end."""
+    parts, found = channels_of(b, x), None
+    for count, leads in itertools.product(range(len(parts) - 1, 0, -1), (True, False)):
+        old, new = (parts[:count], parts[count:]) if leads else (parts[-count:], parts[:-count])
+        known = b.fact(_Moments, old)
+        if known and hint(sum(part.nbytes for part in old)) >= _WORTH_REUSING:
+            width = known.mean.numel
+            rest = views.narrow(x, 1, width * leads, x.shape[1] - width)
+            others = _measured(b, rest if new[1:] else new[0])
+            found = _Moments(*join_pairs(b, *((known, others) if leads else (others, known))))
+            break
+    b.note(parts, found := found or _measured(b, x))
+    return found
+
+
 @rule(aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
 def training(b: Builder, node: fx.Node, x: View, weight: Any, bias: Any, *rest: Any) -> Any:
     *running, is_training, momentum, eps = rest
     count = x.numel // (x.shape[1] or 1)
     if not b.can_fuse(x) or not is_training or count < 2 or not only_backward_reads(node, 1, 2):
         return None
-    mean, m2 = (views.without(each, _other_dims(x)) for each in b.moments(x, _other_dims(x)))
+    mean, m2 = _moments(b, x)
     invstd = b.map(apply("rsqrt", term(m2) * varying(1 / count) + varying(eps)), mean.dtype)
     scale = b.map(_times(term(invstd), weight), mean.dtype)
     news = term(mean), term(m2) * varying(1 / (count - 1))
-    updated = [
-        b.map(term(old) * varying(1 - momentum) + new * varying(momentum), old.dtype)
-        for old, new in zip(running, news)
-    ]
+    updated = [b.like(old) for old in running]
+    mixed = (term(old) * varying(1 - momentum) + new * varying(momentum) for old, new in zip(running, news))
+    if running:  # in one loop, which then joins that of the scale
+        b.assign(*zip(updated, mixed))
     return _apply(b, x, mean, scale, bias), mean, invstd, *updated
 
 

@@ -1,15 +1,17 @@
 """Concatenation, channels-last if any part is."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from ..ir import Form, Op, OpKind, Place, Places, View, hint, views
 from ..ir import strides as layouts
-from ..kernels.concatenate import ALIGNMENT, MAX_PARTS, Concatenate
+from ..kernels.concatenate import ALIGNMENT, MAX_PARTS, Concatenate, JoinPairs
 from ..kernels.tiling import power_of_two
 from .base.builder import FLOATS, Builder
 from .base.kinds import kernel_kind, leading
@@ -36,8 +38,45 @@ _CAT = OpKind(Form.FILLS, torch.cat, graph_safe=True, access=_access)
 _SIDE_BY_SIDE = kernel_kind(_kernel, access=leading(MAX_PARTS))
 
 
-def _aligned(matrix: View) -> bool:
-    return not (matrix.shape[1] % ALIGNMENT or matrix.strides[0] % ALIGNMENT)
+_PAIRS = kernel_kind(lambda a, b, *_: JoinPairs(a.numel, b.numel, a.dtype))
+
+
+class Channels(NamedTuple):
+    """Of a concatenation along the channels: its parts, or theirs if they are such too."""
+
+    parts: tuple[View, ...]
+
+
+def channels_of(b: Builder, x: View) -> tuple[View, ...]:
+    found = b.fact(Channels, x)
+    return found.parts if found else (x,)
+
+
+def join_pairs(b: Builder, first: Sequence[View], second: Sequence[View]) -> tuple[View, View]:
+    """Two concatenations of two dense vectors, in one launch."""
+    one, other = (b.new((first[0].numel + second[0].numel,), first[0].dtype) for _ in first)
+    b.emit(_PAIRS, (first[0], second[0], first[1], second[1]), (one, other))
+    return one, other
+
+
+def _matrix(view: View, order: Sequence[int], rows: int) -> View | None:
+    """None unless wide loads can read its rows."""
+    flat = views.reshaped(views.permute(view, *order), (rows, -1))
+    if flat is None or flat.strides[1] != 1:
+        return None
+    return None if flat.shape[1] % ALIGNMENT or flat.strides[0] % ALIGNMENT else flat
+
+
+def as_matrices(op: Op) -> list[View]:
+    """The parts and then the result, if it puts matrices of floats side by side."""
+    if op.kind is _SIDE_BY_SIDE:
+        return [v for v, width in zip(op.operands, (*_kernel(*op.operands).widths, 1)) if width]
+    if op.kind is not _CAT or (out := op.operands[-1]).dtype not in FLOATS:
+        return []
+    order = layouts.order_of(out.strides)
+    rows = math.prod(out.shape[d] for d in order[: order.index(op.args[1] % len(order))])
+    matrices = [_matrix(view, order, rows) for view in op.operands]
+    return [] if None in matrices else list(filter(None, matrices))
 
 
 @rule(aten.cat.default)
@@ -55,14 +94,11 @@ def cat(b: Builder, node: fx.Node, parts: Sequence[View], dim: int = 0) -> View 
     out = b.new(result.shape, result.dtype, layout(result.shape), result.device)
     order = [0, *range(2, rank), 1] if last else list(range(rank))
     rows = math.prod(out.shape[d] for d in order[: order.index(dim % rank)])
-
-    def matrix(view: View) -> View | None:
-        flat = views.reshaped(views.permute(view, *order), (rows, -1))
-        fits = flat and flat.strides[1] == 1 and _aligned(flat)
-        return flat if fits else None
-
+    matrix = functools.partial(_matrix, order=order, rows=rows)
     if last:  # both ways of joining are fast only if all parts have one layout
         parts = [part if matrix(part) else b.in_layout(part, layout(part.shape)) for part in parts]
+    if dim % rank == 1:
+        b.note(out, Channels(tuple(each for part in parts for each in channels_of(b, part))))
     matrices = [m for m in map(matrix, (*parts, out)) if m]
     if (
         len(matrices) <= len(parts)

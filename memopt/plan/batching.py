@@ -131,7 +131,7 @@ class _Batcher:
                 latest = {}
             if op.form is not Form.LOOP or not weights.issuperset(op.reads):
                 continue
-            weights.update(op.writes)
+            weights.update(each for each in op.writes if each not in program.pieced)
             if (key := self._family(now)) is None or any(t.role for t in self.writes[now]):
                 continue
             members = latest.get(key, [])

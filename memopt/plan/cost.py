@@ -6,7 +6,7 @@ Times only rank plans against each other. They are never measured, so equal inpu
 import math
 from collections.abc import Sequence
 
-from ..ir import Form, Op, hint
+from ..ir import Form, Op, Storage, hint
 from ..kernels import product_tiling
 from .machine import Machine
 
@@ -64,8 +64,7 @@ class Costs:
             return self._with_products(product_tiling.work(kind.run(op)[0].loop))
         moved = sum(min(view.nbytes, view.storage.nbytes) for view in op.operands)
         if op.form is Form.LOOP:
-            points = math.prod(op.nest.shape)
-            moved = sum(min(s.nbytes, 8 * points) for s in (*op.reads, *op.writes))
+            moved = _moved_by_loop(op)
         moving = (moved + 2 * kind.scratch(op)) / roof.bytes_per_second
         if not (flops := kind.flops(op)):
             return roof.overhead + moving * (1 if op.form in (Form.LOOP, Form.KERNEL) else 1.5)
@@ -89,6 +88,17 @@ class Costs:
     def _measured(self, op: Op) -> int | None:
         trials = self.machine.trials
         return trials.workspace(op) if trials and operand_bytes(op) < self.largest_trial else None
+
+
+def _moved_by_loop(op: Op) -> int:
+    """It may touch only a slice of a storage, and of one with a window only that."""
+    refs = {ref for each in op.nest.statements for ref in (*each.inputs, each.out)}
+    points, touched = math.prod(op.nest.shape), dict[Storage, int]()
+    for ref in refs:
+        if ref.storage is not None:
+            touched[ref.storage] = touched.get(ref.storage, 0) + points * ref.dtype.itemsize
+    stored = {*op.reads, *op.writes}
+    return sum(min(s.nbytes, nbytes) for s, nbytes in touched.items() if s.window or s in stored)
 
 
 def operand_bytes(op: Op) -> int:

@@ -86,7 +86,12 @@ def candidates(
             rounds = (
                 [posed(each, call) for each in forms]
                 for forms in problems(
-                    call.ours, costs, step.policy.inplace, call.tiled_forms, call.fused_products
+                    call.ours,
+                    costs,
+                    step.policy.inplace,
+                    call.tiled_forms,
+                    call.fused_products,
+                    call.concatenated,
                 )
             )
             searches[key] = Frontier(rounds, step.policy, step.whole, call.axis_of)

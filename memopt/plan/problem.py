@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..ir import RETURN, Form, Op, Origin, Program, Schedule, Storage
 from .cost import Costs
 from .parking import Parking
-from .step import NO_CUDA_GRAPHS, Allowance, Axis, FusedProducts, Pruned, TiledForms
+from .step import NO_CUDA_GRAPHS, Allowance, Axis, FusedProducts, InPlace, Pruned, TiledForms
 
 
 class Recipes:
@@ -90,6 +90,7 @@ def problems(
     inplace: bool,
     tiled_forms: TiledForms = lambda *_: [[]],
     fused_products: FusedProducts = lambda program, *_: program,
+    in_place: InPlace = lambda program, _: program,
 ) -> Iterator[list[Problem]]:
     """Forward and the expected backward in their forms, in rounds. The plain one is the first."""
     full, recipes = pruned.full, Recipes(pruned.full)
@@ -102,6 +103,7 @@ def problems(
         if program is not plain:
             forward = program.ops[: program.boundary]
             own = recipes.written_by(op for op in forward if op not in known)
+            own = own.written_by(program.pieced.values()) if program.pieced else own
             own_kept = kept | _out_of_reach(full, program, recipes)
             if not own_kept.keys() <= {s for op in forward for s in op.writes}:
                 return
@@ -115,8 +117,14 @@ def problems(
         merged = fused_products(program, kept, costs.seconds) if fuses else program
         return list(posed(merged)) or list(posed(program))
 
+    def variants(program: Program) -> list[Problem]:
+        """In training, the parts of a concatenation can be dropped where its buffer cannot."""
+        pieced = in_place(program, kept) if costs.machine.triton else program
+        found = fused(pieced) if pieced is not program else []
+        return found if found and not full.tangents else fused(program) + found
+
     for number, forms in enumerate(tiled_forms(plain, kept, costs.workspace)):
-        yield [each for form in [plain] * (not number) + list(forms) for each in fused(form)]
+        yield [each for form in [plain] * (not number) + list(forms) for each in variants(form)]
 
 
 def _out_of_reach(full: Program, pruned: Program, recipes: Recipes) -> dict[Storage, None]:
@@ -141,7 +149,8 @@ def backward_only(
     both = pruned.expected.without_unused()
     program = dataclasses.replace(both, ops=both.ops[both.boundary :], outputs=())
     given = frozenset([*(view.storage for view in program.inputs), *saved])
-    recipes = Recipes(pruned.full).written_by(o for o in forward.fetches if o.reads[0] in given)
+    copies = (op for op in (*forward.fetches, *forward.program.slices) if op.reads[0] in given)
+    recipes = Recipes(pruned.full).written_by(copies)
     return Problem(
         program, (_returns((), program), *program.ops), recipes, costs, given, inplace=inplace
     )

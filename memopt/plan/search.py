@@ -243,7 +243,12 @@ class _Round:
         # What a collective gives may not be there until it is first read.
         made = gap.before > life.start or not writer.effect
         ours = not (life.role or life.storage.replaces or life.storage in self.parked)
-        return made and ours and life.storage not in self.problem.program.streamed
+        program = self.problem.program
+        return (
+            made
+            and ours
+            and not (life.storage in program.streamed or life.storage in program.pieced)
+        )
 
     def parking(self, gap: _Gap) -> _Move:
         storage, problem = gap.life.storage, self.problem

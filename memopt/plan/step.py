@@ -19,6 +19,8 @@ TiledForms = Callable[
 
 # The program with loops merged into its products, given what must be written and ops' times.
 FusedProducts = Callable[[Program, Collection[Storage], Callable[[Op], float]], Program]
+# The program with concatenations done in place, given what must be written.
+InPlace = Callable[[Program, Collection[Storage]], Program]
 
 
 class Split(NamedTuple):
@@ -70,6 +72,7 @@ class GraphCall:
     accumulated: tuple[tuple[int, ...], ...] = ()
     fused_products: FusedProducts = lambda program, *_: program
     axis_of: Callable[[Program], Axis] | None = None
+    concatenated: InPlace = lambda program, _: program
 
 
 class Allowance(NamedTuple):

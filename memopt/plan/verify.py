@@ -126,7 +126,8 @@ def _check_loops(plan: Plan) -> None:
             if each.op.effect:
                 raise InvalidPlan(f"{each.op.name} has an effect, but is in a loop")
             for storage in each.op.touched():
-                _check_window(storage, each, instructions[opened], trips)
+                if not (storage.window and storage.window.whole in plan.schedule.program.pieced):
+                    _check_window(storage, each, instructions[opened], trips)
         for each in instructions[repeated:now]:
             for life in set(each.reads.values()) - lasting:
                 if life.start < repeated:

@@ -34,7 +34,8 @@ class Section:
                 self._readers[storage].add(at)
             targets = (s.replaces or (s.window and s.window.whole) for s in op.writes)
             for storage in filter(None, (op.continues, *targets)):
-                self._overwritten[storage].append(at)
+                if storage not in program.pieced:  # each of its bytes is written once
+                    self._overwritten[storage].append(at)
 
     def ops(self) -> tuple[Op, ...]:
         return tuple(op for place in self.places for op in place)
