@@ -76,7 +76,10 @@ def training(b: Builder, node: fx.Node, x: View, weight: Any, bias: Any, *rest: 
     scale = b.map(_times(term(invstd), weight), mean.dtype)
     news = term(mean), term(m2) * varying(1 / (count - 1))
     updated = [b.like(old) for old in running]
-    mixed = (term(old) * varying(1 - momentum) + new * varying(momentum) for old, new in zip(running, news))
+    mixed = (
+        term(old) * varying(1 - momentum) + new * varying(momentum)
+        for old, new in zip(running, news)
+    )
     if running:  # in one loop, which then joins that of the scale
         b.assign(*zip(updated, mixed))
     return _apply(b, x, mean, scale, bias), mean, invstd, *updated

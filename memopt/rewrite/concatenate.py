@@ -178,7 +178,9 @@ class _Section:
         for at in hosts:
             if joined := self._joined(at, copy):
                 self.places[at] = [joined]
-                if part.storage in joined.writes:
+                if part.storage in joined.writes and not (
+                    part.storage.window or part.storage.replaces
+                ):
                     self.passed_on.add(part.storage)
                 return
         self.places[latest].append(copy)
