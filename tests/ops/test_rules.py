@@ -204,6 +204,17 @@ def test_max_pool_breaks_ties_as_aten_does(device, kernels, window, dtype, layou
     assert not library_calls(ours)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("window", [(3, 2, 1), (2, 2, 0), (3, 1, 1), (1, 2, 0), (5, 4, 2)], ids=str)
+def test_max_pool_takes_runs_of_a_row(device, window, dtype):
+    x = torch.randint(-2, 2, (2, 3, 7, 16), device=device).to(dtype)
+    x[0, 0, 4, 7], x[1, 1] = math.nan, -math.inf
+    ours = assert_matches_eager(nn.MaxPool2d(*window), x, kernels="triton")
+    steps = memopt.status(ours).plans[0].schedule.instructions
+    runs = [each.op.kind.run(each.op)[0].pooling.run for each in steps if "pool" in each.op.name]
+    assert runs == [16 // dtype.itemsize // window[1]] * 2
+
+
 @pytest.mark.parametrize(
     "options",
     [
