@@ -15,6 +15,7 @@ from .base.builder import Builder, accumulator
 from .base.registry import only_backward_reads, rule
 from .base.terms import Term, apply, term, varying
 from .concatenation import channels_of, join_pairs
+from .slice_sums import Uncorrected
 
 aten = torch.ops.aten
 _WORTH_REUSING = 8 << 20  # bytes: reading fewer takes less time than two more launches
@@ -118,4 +119,11 @@ def backward(b: Builder, node: fx.Node, g: View, x: View, weight: Any, *rest: An
     shift = b.map(term(total) * share, mean.dtype)
     slope = b.map(term(product) * share * invstd * invstd, mean.dtype)
     grad = (term(g) - _per_channel(x, shift) - centred * _per_channel(x, slope)) * scale
-    return b.map(grad, x.dtype), grad_weight, grad_bias
+    result = b.map(grad, x.dtype)
+    if len(channels_of(b, x)) > 1:
+        offset, slope = (
+            b.map(_times(term(each) * invstd, weight), mean.dtype) for each in (shift, slope)
+        )
+        scales = (invstd,) if weight is None else (invstd, weight)
+        b.note(result, Uncorrected(g, scales, offset, slope, mean, x))
+    return result, grad_weight, grad_bias

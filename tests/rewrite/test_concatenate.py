@@ -41,7 +41,7 @@ class Block(nn.Module):
 
     def layer(self, width):
         norm = unit(width, width)[1]
-        return nn.Sequential(norm, nn.ReLU(), nn.Conv2d(width, 8, 3, padding=1, bias=False))
+        return nn.Sequential(norm, nn.SiLU(), nn.Conv2d(width, 8, 3, padding=1, bias=False))
 
     def forward(self, x):
         parts = [x := self.first(x).tanh()]
@@ -76,6 +76,16 @@ def test_a_dense_block_writes_and_measures_each_channel_once(device, style):
     assert (
         points(lambda op: any(s.reduce == "m2" for s in op.nest.statements)) == buffer.nbytes // 4
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_layers_gradient_joins_the_sum_in_the_pass_that_reduces_it(device, dtype):
+    model, x = Block("list", layers=5).to(device, dtype), images(device).to(dtype) + 1
+    ours = assert_matches_eager(model, x, **ROOMY)
+    for width in (32, 40, 48):  # the last layer starts the sum, and the first two have few parts
+        points = 3 * width * 5 * 7
+        (only,) = (op for op in ops_of(ours) if op.backward and math.prod(op.nest.shape) == points)
+        assert {"add", "native_batch_norm_backward"} <= set(only.name.split("+"))
 
 
 class Inception(nn.Module):
@@ -161,7 +171,7 @@ def test_products_read_the_slices(device, monkeypatch):
         *layers, x = layers_and_x
         parts = [x.sin()]
         for layer in layers:
-            parts.append(layer(torch.cat(parts, 1).relu()))
+            parts.append(layer(torch.cat(parts, 1).sin()))
         return torch.cat(parts, 1).cos()
 
     model = (
