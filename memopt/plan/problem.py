@@ -118,10 +118,14 @@ def problems(
         return list(posed(merged)) or list(posed(program))
 
     def variants(program: Program) -> list[Problem]:
-        """In training, the parts of a concatenation can be dropped where its buffer cannot."""
+        """Concatenating in place is faster. Without it, more can be dropped and tiled."""
         pieced = in_place(program, kept) if costs.machine.triton else program
         found = fused(pieced) if pieced is not program else []
-        return found if found and not full.tangents else fused(program) + found
+        return (
+            found
+            if found and program is not plain and not full.tangents
+            else fused(program) + found
+        )
 
     for number, forms in enumerate(tiled_forms(plain, kept, costs.workspace)):
         yield [each for form in [plain] * (not number) + list(forms) for each in variants(form)]
