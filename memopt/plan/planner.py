@@ -36,7 +36,7 @@ def plan_step(
     )
 
     def chosen(
-        budget: Budget, largest_trial: float, allowance: Allowance = NO_CUDA_GRAPHS
+        largest_trial: float, budget: Budget, allowance: Allowance = NO_CUDA_GRAPHS
     ) -> StepPlan:
         found = functools.partial(candidates, step, machine, searches, largest_trial, allowance)
         if step.policy.lookahead or not host_bytes:  # where weights stream, so may anything
@@ -46,14 +46,11 @@ def plan_step(
     # Trying out a call that cannot be in the plan would itself break the budget.
     largest = max(map(operand_bytes, _worth_a_trial(step)), default=0) if limit else 0
     largest_trial = limit if limit and limit <= largest else math.inf
-    plan = chosen(budget, largest_trial)
+    plan = chosen(largest_trial, budget)
     if limit is not None and plan.peak_bytes > limit:
-        return chosen(budget, math.inf)
-    for allowance in replaying.allowances(step, plan, budget, machine):
-        replayed = chosen(replaying.with_room(budget, plan), largest_trial, allowance)
-        if replaying.is_better(replayed, plan, budget):
-            return replayed
-    return plan
+        return chosen(math.inf, budget)
+    choice = functools.partial(chosen, largest_trial)
+    return replaying.with_cuda_graphs(step, plan, budget, machine, choice)
 
 
 def candidates(

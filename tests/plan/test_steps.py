@@ -140,6 +140,6 @@ def test_a_tight_budget_replays_cuda_graphs_and_is_kept(device, monkeypatch, bud
     launches = sum(each.trips for each in plan.schedule.instructions if each.op.receiver < 0)
     steps = [plan.schedule.instructions[now] for stretch in plan.stretches for now in stretch]
     assert sum(each.trips for each in steps) > launches / 4
-    monkeypatch.setattr(replaying, "allowances", lambda *_: ())
+    monkeypatch.setattr(replaying, "_allowances", lambda *_: ())
     plain = plan_step(step, Budget.parse(budget), machine)
     assert found.peak_bytes <= (limit or 1.02 * plain.peak_bytes) and found.seconds < plain.seconds
