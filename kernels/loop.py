@@ -31,14 +31,14 @@ class Operand(NamedTuple):
     dtype: torch.dtype | None  # None: no memory; the value is the offset itself
     strides: tuple[int, ...]  # negative only where it is read
     padded: bool = False  # rows may be touched up to a multiple of 8, which allows wide accesses
-    deep: int = 0  # its stride along the depth of the product that reads it
+    deep: tuple[int, ...] = ()  # its strides along the depth of the product that reads it
 
 
 class Value(NamedTuple):
     """One instruction. `op` is a primitive, or one of:
 
     load (`detail` is an operand), literal (a number), scalar (a number that is passed at launch),
-    cast (a dtype to round to), sum and max (across the columns), product (its depth).
+    cast (a dtype to round to), sum and max (across the columns), product (its depth's shape).
 
     A product's first factor is the same in all columns. Its second is a load, the same in all rows.
     """
@@ -78,6 +78,16 @@ class Loop:
     @functools.cached_property
     def products(self) -> list[int]:
         return [index for index, value in enumerate(self.values) if value.op == "product"]
+
+    @functools.cached_property
+    def depths(self) -> dict[int, tuple[int, ...]]:
+        """For each operand that varies along a product's depth, the shape of that."""
+        return {
+            self.values[at].detail: self.values[index].detail
+            for index in self.products
+            for at in self.needed_for([index]) & self.deep
+            if self.values[at].op == "load"
+        }
 
     @functools.cached_property
     def deep(self) -> set[int]:

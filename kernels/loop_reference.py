@@ -123,20 +123,22 @@ def _evaluate(
 def _product(
     loop: Loop, index: int, bases: list[torch.Tensor], shape: list[int], shifts: list[int]
 ) -> torch.Tensor:
-    """Its factors have one more dimension than the slice."""
+    """Its factors have the depth's dimensions after the slice's."""
     _, factors, depth = loop.values[index]
-    dtype, shape, results = _compute_dtype(loop), [*shape, depth], dict[int, torch.Tensor]()
+    dtype, shape, results = _compute_dtype(loop), [*shape, *depth], dict[int, torch.Tensor]()
     for each in sorted(loop.needed_for(factors)):
         op, args, at = value = loop.values[each]
         if op == "load":
             operand = loop.operands[at]
-            operand = operand._replace(strides=(*operand.strides, operand.deep))
+            deep = operand.deep or (0,) * len(depth)
+            operand = operand._replace(strides=(*operand.strides, *deep))
             loaded = _window(operand, bases[at], shape, shifts[at])
             results[each] = loaded.to(dtype) if loaded.is_floating_point() else loaded
         else:
             given = [results[arg] for arg in args]
             results[each] = _evaluate(loop, value, given, shape, dtype, bases[-1].device)
-    return torch.einsum("...k,...k->...", *(results[each] for each in factors))
+    first, second = (results[each].flatten(-len(depth)) for each in factors)
+    return torch.einsum("...k,...k->...", first, second)
 
 
 def _partial(loop: Loop, store: Store, value: torch.Tensor) -> torch.Tensor:

@@ -53,8 +53,10 @@ class Writer:
 
         self.rows, self.cols = math.prod(loop.rows), math.prod(loop.cols)
         self.lay_out()
-        depth = max((loop.values[each].detail for each in loop.products), default=0)
-        spans = ((*zip(loop.shape, each.strides), (depth, each.deep)) for each in loop.operands)
+        spans = (
+            zip((*loop.shape, *loop.depths.get(at, ())), (*each.strides, *each.deep))
+            for at, each in enumerate(loop.operands)
+        )
         reach = [sum(size * abs(stride) for size, stride in span) for span in spans]
         self.wide = tiling.is_wide(*reach, math.prod(loop.shape), self.splits * self.span)
 

@@ -5,6 +5,10 @@ the loop then finds the result in registers. No sum depends on the tile, so a pr
 bits in every loop that repeats it.
 """
 
+import itertools
+import math
+from typing import NamedTuple
+
 import torch
 
 from . import product_tiling
@@ -19,6 +23,16 @@ def _repeated(name: str, start: str, stop: str, step: str, how: str, body: list[
     if interpreting():  # its `range` fails on run-time bounds with Triton 3.6 and NumPy 2.4
         return [f"{name} = {start}", f"while {name} < {stop}:", *inner, f"    {name} += {step}"]
     return [f"for {name} in tl.range({start}, {stop}, {step}, {how}):", *inner]
+
+
+class _Piece(NamedTuple):
+    """One step along a product's depth, as source."""
+
+    name: str
+    run: str  # along the outer dimension, if there are two
+    start: str
+    length: int
+    limit: str  # of the inner dimension, if the piece may pass it
 
 
 class ProductWriter(Writer):
@@ -62,56 +76,73 @@ class ProductWriter(Writer):
         return f"v{index} = {self.instruction(self.loop.values[index])}"
 
     def product(self, index: int) -> list[str]:
-        (height, width, _), depth = self.tile, self.loop.values[index].detail
-        step = product_tiling.depth_step(depth, self.blocks)
-        shape = [width, height] if self.blocks.swapped else [height, width]
-        lines = [f"total{index} = tl.zeros({shape}, tl.float32)"]
+        (height, width, _), shape = self.tile, self.loop.values[index].detail
+        step, depth, runs = (
+            product_tiling.depth_step(shape, self.blocks),
+            shape[-1],
+            math.prod(shape[:-1]),
+        )
+        sizes = [width, height] if self.blocks.swapped else [height, width]
+        lines = [f"total{index} = tl.zeros({sizes}, tl.float32)"]
         if self.blocks.unrolled:  # and the second factor stays in shared memory for all tiles
-            for start in range(0, depth, step):
-                name, limit = f"{index}_{start}", str(depth) * (start + step > depth)
-                self.before += self.second(index, name, str(start), step, limit)
-                lines += self.first(index, name, str(start), step, limit)
+            for run, start in itertools.product(range(runs), range(0, depth, step)):
+                limit = str(depth) * (start + step > depth)
+                piece = _Piece(f"{index}_{run}_{start}", str(run), str(start), step, limit)
+                self.before += self.second(index, piece)
+                lines += self.first(index, piece)
         else:
-            name, stop = str(index), self.multiple(depth)
-            where = index, name, f"deep{index}", step, stop * bool(depth % step)
-            body, how = self.second(*where) + self.first(*where), f"num_stages={self.blocks.stages}"
-            lines += _repeated(f"deep{index}", f"{stop} * 0", stop, str(step), how, body)
+            count, steps = f"step{index}", self.scalar(ceil_div(depth, step))
+            outer, inner = (
+                (f"{count} // {steps}", f"{count} % {steps}") if runs > 1 else ("0", count)
+            )
+            limit = self.multiple(depth) if depth % step else ""
+            piece = _Piece(str(index), outer, f"{inner} * {step}", step, limit)
+            body = self.second(index, piece) + self.first(index, piece)
+            stop, how = (
+                self.scalar(runs * ceil_div(depth, step)),
+                f"num_stages={self.blocks.stages}",
+            )
+            lines += _repeated(count, f"{stop} * 0", stop, "1", how, body)
         return [*lines, f"v{index} = total{index}{'.T' * self.blocks.swapped}"]
 
-    def load_deep(self, operand: int, k: str, limit: str) -> str:
+    def load_deep(self, operand: int, k: str, piece: _Piece) -> str:
         along_rows, along_cols = self.extent(operand)
-        stride = self.loop.operands[operand].deep
-        offset = f"{self.offset(operand)} + {k}" + f" * {self.multiple(stride)}" * (stride != 1)
-        masks = ["rmask"] * along_rows + ["cmask"] * along_cols + [f"({k} < {limit})"] * bool(limit)
+        *outer, inner = self.loop.operands[operand].deep
+        terms = [self.offset(operand), k if inner == 1 else f"{k} * {self.multiple(inner)}"]
+        terms += [f"{piece.run} * {self.multiple(stride)}" for stride in outer]
+        masks = ["rmask"] * along_rows + ["cmask"] * along_cols
+        masks += [f"({k} < {piece.limit})"] * bool(piece.limit)
         zeros = f", {' & '.join(masks)}, 0" * bool(masks)
-        return f"tl.load(p{operand} + ({offset}){zeros})"
+        return f"tl.load(p{operand} + ({' + '.join(terms)}){zeros})"
 
-    def depths(self, start: str, step: int) -> str:
-        return f"({start} + tl.arange(0, {step})){'.to(tl.int64)' * self.wide}"
+    def depths(self, piece: _Piece) -> str:
+        return f"({piece.start} + tl.arange(0, {piece.length})){'.to(tl.int64)' * self.wide}"
 
     def factor_dtype(self, index: int) -> torch.dtype:
         dtype = self.exact_dtype(self.loop.values[index].args[1])
         assert dtype is not None
         return torch.float32 if interpreting() else dtype  # NumPy has no bfloat16
 
-    def second(self, index: int, name: str, start: str, step: int, limit: str) -> list[str]:
+    def second(self, index: int, piece: _Piece) -> list[str]:
+        name = piece.name
         operand = self.loop.values[self.loop.values[index].args[1]].detail
-        loaded = self.load_deep(operand, f"j{name}", limit)
+        loaded = self.load_deep(operand, f"j{name}", piece)
         return [
-            f"j{name} = {self.depths(start, step)}[:, None]",
+            f"j{name} = {self.depths(piece)}[:, None]",
             f"w{name} = {loaded}.to({TYPES[self.factor_dtype(index)]}){'.T' * self.blocks.swapped}",
         ]
 
-    def first(self, index: int, name: str, start: str, step: int, limit: str) -> list[str]:
+    def first(self, index: int, piece: _Piece) -> list[str]:
         """Lines that work out a piece of the first factor, and add its product to the total."""
-        loop, factor, k = self.loop, self.loop.values[index].args[0], f"k{name}"
-        lines = [f"{k} = {self.depths(start, step)}[None, :]"]
+        loop, name, limit = self.loop, piece.name, piece.limit
+        factor, k = loop.values[index].args[0], f"k{name}"
+        lines = [f"{k} = {self.depths(piece)}[None, :]"]
         for at in sorted(loop.needed_for([factor]) & loop.deep):
             op, _, operand = loop.values[at]
             if op == "load":
                 dtype = loop.operands[operand].dtype
                 widen = ".to(tl.float32)" * bool(dtype and dtype.is_floating_point)
-                lines.append(f"v{at} = {self.load_deep(operand, k, limit)}{widen}")
+                lines.append(f"v{at} = {self.load_deep(operand, k, piece)}{widen}")
             else:
                 lines.append(self.assigned(at))
         op, args, _ = loop.values[factor]
@@ -135,10 +166,19 @@ class ProductWriter(Writer):
             whole = f"tl.where(rmask, {spread}, 0.0)" if self.rows % height else spread
             return f"tl.sum({whole}, 0)[None, :]"
 
+        finish: list[str] = []
         start = ["count = tl.zeros([], tl.float32)"]
         more = f"tl.minimum(last - top, {height}).to(tl.float32)"
         accumulate = [f"more = {more}", "count += more"]
         for v in sorted({store.value for store in stores if store.kind == "sum"}):
+            if self.blocks.keep:
+                start.append(f"all{v} = tl.zeros([{height}, {width}], tl.float32)")
+                accumulate.append(
+                    f"all{v} += "
+                    + (f"tl.where(rmask, v{v}, 0.0)" if self.rows % height else f"v{v}")
+                )
+                finish.append(f"sum{v} = tl.sum(all{v}, 0)[None, :]")
+                continue
             start.append(f"sum{v} = {zeros}")
             accumulate.append(f"sum{v} += {down(f'v{v}')}")
         for v in sorted({store.value for store in stores if store.kind in MOMENTS}):
@@ -151,4 +191,4 @@ class ProductWriter(Writer):
                 f"mean{v} += shift{v}",
                 f"m2{v} += {down(f'd{v} * d{v}')} + shift{v} * (count - more) * gap{v}",
             ]
-        return start, accumulate, self.write_partials()
+        return start, accumulate, finish + self.write_partials()

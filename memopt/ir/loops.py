@@ -39,13 +39,13 @@ class Expr(NamedTuple):
 
 
 class Depth(NamedTuple):
-    """The `detail` of a "product", which sums its two factors' products along this dimension.
+    """The `detail` of a "product", which sums its two factors' products along these dimensions.
 
     Only a statement's whole expression is one, or the first term of it.
     """
 
-    size: int
-    strides: tuple[int, ...]  # one for each of the statement's inputs
+    shape: tuple[int, ...]  # one dimension, or two
+    strides: tuple[tuple[int, ...], ...]  # for each of the statement's inputs
 
 
 class Statement(NamedTuple):

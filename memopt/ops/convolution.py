@@ -99,7 +99,9 @@ def weight_gradient(g: torch.Tensor, x: torch.Tensor, shape: Any, how: Geometry)
 
 
 def _flops(pixels: Any, weight_shape: Any) -> int:
-    return 2 * pixels[0] * math.prod(pixels[2:]) * math.prod(weight_shape)
+    """cuDNN takes three times as long over a window of few channels, such as a folded image."""
+    thin = 1 < weight_shape[1] <= 16 and math.prod(weight_shape[2:]) > 1
+    return 2 * pixels[0] * math.prod(pixels[2:]) * math.prod(weight_shape) * (3 if thin else 1)
 
 
 def _estimated_workspace(op: Op) -> int:
@@ -185,31 +187,16 @@ def _is_pointwise(weight: View, how: Geometry) -> bool:
     return max(weight.shape[2:]) == 1 and not any(how.padding) and how.groups == 1
 
 
-def as_matrices(op: Op) -> tuple[View, View, View] | None:
-    """The factors and the result, if it is a 1x1 convolution or the gradient of one's weights."""
+def unpadded_parts(op: Op) -> tuple[View, View, View, Geometry] | None:
+    """The image, weights and result of an unpadded convolution, or of its weights' gradient."""
     if op.kind.run not in (convolve, cudnn_convolve, weight_gradient):
         return None
-    (first, second, result), how = op.operands, op.args[-1]
-    g, x, weight = (
-        (first, second, result) if op.kind.run is weight_gradient else (result, first, second)
-    )
-    if len(x.shape) != 4 or not _is_pointwise(weight, how) or not g.strides[1] == x.strides[1] == 1:
+    (first, second, out), how = op.operands, op.args[-1]
+    if how.padding != (0, 0) or how.dilation != (1, 1) or how.groups != 1:
         return None
-    n, c, h, w = x.strides
-    shape, steps = (
-        (x.shape[0], *g.shape[2:], x.shape[1]),
-        (n, h * how.stride[0], w * how.stride[1], c),
+    return (
+        (second, out, first, how) if op.kind.run is weight_gradient else (first, second, out, how)
     )
-    pixels, matrix = (
-        (views.restride(x, shape, steps), views.permute(g, 0, 2, 3, 1)),
-        views.without(weight, [2, 3]),
-    )
-    rows = [views.reshaped(each, (-1, each.shape[-1])) for each in pixels]
-    if op.kind.run is weight_gradient:
-        return None if None in rows else (views.permute(rows[1], 1, 0), rows[0], matrix)  # type: ignore[arg-type,return-value]
-    if None in rows:
-        rows = [views.without(each, [d for d in range(3) if shape[d] == 1]) for each in pixels]
-    return rows[0], views.permute(matrix, 1, 0), rows[1]  # type: ignore[return-value]
 
 
 def _convolve(b: Builder, x: View, weight: View, how: Geometry, shape: Any) -> View:

@@ -1,4 +1,4 @@
-"""Matrix products and 1x1 convolutions as loops, so that other loops can be merged with them."""
+"""Matrix products and unpadded convolutions as loops, so that others can be merged with them."""
 
 import math
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..ir import Depth, Expr, Op, Ref, Statement, View, views
+from ..ir import strides as layouts
 from ..kernels.product_tiling import depth_splits
 from . import convolution
 from .base.builder import Builder, statement
@@ -16,7 +17,7 @@ _NARROWEST = 16
 
 
 class Factors(NamedTuple):
-    """`out = left @ right + bias`. The rows may have several dimensions."""
+    """`out = left @ right + bias`. The rows and the depth may have several dimensions."""
 
     left: View
     right: View
@@ -31,15 +32,38 @@ class Factors(NamedTuple):
 
 def factors_of(op: Op) -> Factors | None:
     """If it is a library's product that a loop could do."""
-    found = None
     if op.kind.run in (torch.mm, torch.addmm) and not op.kwargs and op.continues is None:
         *bias, left, right, out = op.operands
-        found = Factors(left, right, out, *bias)
-    elif matrices := convolution.as_matrices(op):
-        found = Factors(*matrices)
+        found: Factors | None = Factors(left, right, out, *bias)
+    else:
+        found = _of_convolution(op)
     if found is None or op.kind.slices > 1 or not all(map(_suits, found[:3])):
         return None
     return found if found.bias is None or found.bias.shape == found.out.shape[-1:] else None
+
+
+def _of_convolution(op: Op) -> Factors | None:
+    """Channels-last, a row of a window is one run of memory."""
+    if (parts := convolution.unpadded_parts(op)) is None:
+        return None
+    image, weight, result, how = parts
+    if not all(
+        layouts.same_layout(each.shape, each.strides, layouts.channels_last(each.shape))
+        for each in (image, weight, result)
+    ):
+        return None
+    (_, channels, height, width), (outs, _, high, wide) = image.shape, weight.shape
+    line, run = width * channels, wide * channels
+    pixels = result.shape[0], *result.shape[2:]
+    steps: layouts.Dims = height * line, how.stride[0] * line, how.stride[1] * channels
+    if (high, wide, *how.stride) == (1, 1, 1, 1):
+        pixels, steps = (math.prod(pixels),), (channels,)
+    window, within = ((high, run), (line, 1)) if high > 1 else ((run,), (1,))
+    columns = views.restride(result, (*pixels, outs), layouts.dense((*pixels, outs)))
+    matrix = views.restride(weight, (*window, outs), (*layouts.dense(window), high * run))
+    if weight.storage in op.writes:
+        return Factors(views.restride(image, window + pixels, within + steps), columns, matrix)
+    return Factors(views.restride(image, pixels + window, steps + within), matrix, columns)
 
 
 def _suits(view: View) -> bool:
@@ -49,41 +73,42 @@ def _suits(view: View) -> bool:
     others = [size if stride == 1 else stride for size, stride in zip(view.shape, view.strides)]
     aligned = not any(each % _ALIGNMENT for each in (*others, view.offset))
     wide = min(math.prod(view.shape[:-1]), view.shape[-1]) >= _NARROWEST
-    return aligned and wide and 1 in view.strides[-2:] and min(view.strides) > 0
+    return aligned and wide and 1 in view.strides and min(view.strides) > 0
 
 
 def emit(b: Builder, factors: Factors) -> None:
     """One loop. Or, for a small result of a deep sum, one for its parts and one to add them."""
     left, right, out, bias = factors
-    depth = left.shape[-1]
-    splits = depth_splits(out.numel, depth) if len(out.shape) == 2 and bias is None else 1
-    if splits == 1:
-        right = views.along(right, [len(out.shape) - 2, len(out.shape) - 1], len(out.shape))
-        b.loop(out.shape, [_product(left, right, out, bias)])
-        return
-    (rows, cols), share = out.shape, depth // splits
-    left = views.restride(left, (splits, rows, share), (share * left.strides[1], *left.strides))
-    right = views.restride(right, (splits, share, cols), (share * right.strides[0], *right.strides))
-    strides = (cols, 1) if out.strides[1] == 1 else (1, rows)
-    parts = b.new((splits, rows, cols), torch.float32, (rows * cols, *strides))
-    b.loop(parts.shape, [_product(left, right, parts, None)])
-    b.loop(parts.shape, [statement(parts.shape, out, term(parts), "sum")])
+    rank, depth = len(out.shape) - 1, right.shape[:-1]
+    counts = depth_splits(out.numel, depth) if bias is None else ()
+    parts = [(dim, count) for dim, count in enumerate(counts) if count > 1]
+    shares = [size // count for size, count in zip(depth, counts)] + [*depth[len(counts) :]]
+    shape = (*(count for _, count in parts), *out.shape)
+    kept = [dim for dim, size in enumerate(shares) if size > 1]
 
+    def split(view: View, deep: layouts.Dims, own: layouts.Dims) -> tuple[Ref, layouts.Dims]:
+        strides = (*(shares[dim] * deep[dim] for dim, _ in parts), *own)
+        return Ref(view.storage, view.dtype, strides, view.offset), tuple(deep[d] for d in kept)
 
-def _product(left: View, right: View, out: View, bias: View | None) -> Statement:
-    """The factors have the result's rank. Depth is the last dimension of one, and the last but one
-    of the other.
-    """
-    *outer, down, across = right.strides
-    inputs = [
-        Ref(left.storage, left.dtype, (*left.strides[:-1], 0), left.offset),
-        Ref(right.storage, right.dtype, (*outer, 0, across), right.offset),
+    operands = [
+        split(left, left.strides[rank:], (*left.strides[:rank], 0)),
+        split(right, right.strides, (*[0] * rank, right.strides[-1])),
     ]
-    loads = [Expr("load", (), at) for at in range(3)]
-    deep = (left.strides[-1], down, 0)[: 2 + (bias is not None)]
-    expr = Expr("product", (loads[0], loads[1]), Depth(left.shape[-1], deep))
     if bias is not None:
-        strides = (*[0] * (len(out.shape) - 1), bias.strides[0])
-        inputs.append(Ref(bias.storage, bias.dtype, strides, bias.offset))
-        expr = Expr("add", (expr, loads[2]))
-    return Statement(Ref(out.storage, out.dtype, out.strides, out.offset), expr, tuple(inputs))
+        operands.append(split(bias, (0,) * len(depth), (*[0] * rank, *bias.strides)))
+    inputs, strides = zip(*operands)
+    first, second, third = (Expr("load", (), at) for at in range(3))
+    expr = Expr("product", (first, second), Depth(tuple(shares[dim] for dim in kept), strides))
+    expr = expr if bias is None else Expr("add", (expr, third))
+
+    target = out
+    if parts:
+        outer = [out.numel * each for each in layouts.dense(shape[: len(parts)])]
+        inner = layouts.dense_like(out.shape, out.strides)
+        target = b.new(shape, torch.float32, (*outer, *inner))
+    b.loop(
+        shape,
+        [Statement(Ref(target.storage, target.dtype, target.strides, target.offset), expr, inputs)],
+    )
+    if parts:
+        b.loop(shape, [statement(shape, out, term(target), "sum")])

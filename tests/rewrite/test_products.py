@@ -55,7 +55,7 @@ def images(device, dtype, *shape):
 
 def matches(model, x, **options):
     model = model.to(x.device, x.dtype)
-    return assert_matches_eager(model, x, kernels="triton", **options)
+    return assert_matches_eager(model, x, kernels="triton", budget="1GiB", **options)
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +83,14 @@ def test_a_weight_gradient_is_summed_in_parts_and_normalises_its_input_on_the_wa
 def test_a_strided_convolution_reads_every_other_pixel(device):
     ours = matches(normed(16, 48, stride=2), images(device, torch.float16, 3, 16, 9, 12))
     assert any(len(loop.rows) > 1 for loop in loops_of(ours))
+
+
+@pytest.mark.parametrize(("size", "stride"), [(4, 1), (2, 2), ((3, 1), (1, 2))])
+def test_an_unpadded_window_is_read_a_row_at_a_time(device, size, stride):
+    model = nn.Sequential(nn.Conv2d(16, 24, size, stride), nn.BatchNorm2d(24))
+    loops = loops_of(matches(model, images(device, torch.float16, 3, 16, 23, 38)))
+    assert any(store.kind == "m2" for loop in loops for store in loop.stores)
+    assert any(loop.batch and max(map(len, loop.depths.values())) == 2 for loop in loops)
 
 
 def test_a_linear_layer_adds_its_bias_before_it_rounds(device):
@@ -128,7 +136,7 @@ def test_tiles_of_the_batch_have_their_products_merged_too(device):
         expected = model(x)
         memopt.optimize(model, kernels="triton", budget="min")
         torch.testing.assert_close(model(x), expected, atol=4e-3, rtol=4e-3)
-    assert ops_of(model)[0].form is Form.TILES
+    assert any(op.form is Form.TILES for op in ops_of(model))
     assert len(loops_of(model)) == 5
 
 

@@ -4,7 +4,21 @@ import math
 import weakref
 from collections.abc import Sequence
 
-from ...ir import Expr, Form, Nest, Op, OpKind, Place, Places, Ref, View, hint, is_symbolic
+from ...ir import (
+    Expr,
+    Form,
+    Nest,
+    Op,
+    OpKind,
+    Place,
+    Places,
+    Ref,
+    Statement,
+    View,
+    hint,
+    is_symbolic,
+)
+from ...ir.strides import Dims, extent
 from ...kernels import launch
 from ...kernels.fused_loop import FusedLoop
 from ...kernels.loop import Loop, Operand, Store, Value
@@ -23,17 +37,19 @@ def _in_triton(op: Op) -> bool:
     return launch.supports(dtypes + [statement.out.dtype for statement in op.nest.statements])
 
 
+def _has_rows_along(statement: Statement, dim: int) -> bool:
+    """Whether a product's rows lie along it, and all that a row reads is before the next."""
+    assert statement.product is not None
+    _, (first, second), depth = statement.product
+    steps = {at: statement.inputs[at].strides[dim] for at in _loads(first)}
+    apart = (extent(depth.shape, depth.strides[at]) <= step for at, step in steps.items() if step)
+    return all(apart) and not statement.inputs[second.detail].strides[dim]
+
+
 def _access(op: Op, operand: View, place: Place) -> Places | None:
     """`place` is among the loop's own dimensions."""
-    for each in op.nest.products:  # only rows, and only where the depth lies within one
-        assert each.product is not None
-        factors, deep = each.product.args, each.product.detail
-        steps = [
-            (each.inputs[at].strides[place.dim], deep.strides[at]) for at in _loads(factors[0])
-        ]
-        inside = all(deep.size * along <= step for step, along in steps if step)
-        if each.inputs[factors[1].detail].strides[place.dim] or not inside:
-            return None
+    if not all(_has_rows_along(each, place.dim) for each in op.nest.products):
+        return None
     found: Places = {}
     summed = set()
     for statement in op.nest.statements:
@@ -64,7 +80,7 @@ LOOP = OpKind(
 
 def _build(op: Op) -> tuple[FusedLoop, tuple[View, ...]]:
     nest = op.nest
-    slots: dict[tuple[Ref, int], int] = {}  # by an operand, and its stride along a product's depth
+    slots: dict[tuple[Ref, Dims], int] = {}  # by an operand, and its strides along a depth
     values: dict[tuple[Value, str], int] = {}  # numbering them removes common subexpressions
     made: dict[Ref, int] = {}
 
@@ -72,16 +88,16 @@ def _build(op: Op) -> tuple[FusedLoop, tuple[View, ...]]:
         exact = repr(detail)  # 0, 0.0 and -0.0 are equal as keys
         return values.setdefault((Value(op, args, detail), exact), len(values))
 
-    def evaluate(expr: Expr, inputs: Sequence[Ref], deep: Sequence[int] = ()) -> int:
+    def evaluate(expr: Expr, inputs: Sequence[Ref], deep: Sequence[Dims] = ()) -> int:
         if expr.op == "product":
             factors = tuple(evaluate(arg, inputs, expr.detail.strides) for arg in expr.args)
-            return number("product", factors, expr.detail.size)
+            return number("product", factors, expr.detail.shape)
         if expr.op != "load":
             args = tuple(evaluate(arg, inputs, deep) for arg in expr.args)
             return number(expr.op, args, expr.detail)
         if (ref := inputs[expr.detail]) in made:
             return made[ref]
-        key = ref, deep[expr.detail] if deep else 0
+        key = ref, deep[expr.detail] if deep and any(deep[expr.detail]) else ()
         return number("load", (), slots.setdefault(key, len(slots)))
 
     for statement in nest.statements:
@@ -92,7 +108,7 @@ def _build(op: Op) -> tuple[FusedLoop, tuple[View, ...]]:
         made[statement.out] = value
     stores = [
         Store(
-            slots.setdefault((s.out, 0), len(slots)),
+            slots.setdefault((s.out, ()), len(slots)),
             made[s.out],
             s.reduce if s.splits and s.reduce else "value",
         )

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from ...ir import Form, Op, Program, Storage
+from ...ops.product_loops import factors_of
 from .epilogues import move_into_readers
 from .prologues import take_in_factors
 from .section import Seconds, Section
@@ -22,7 +23,7 @@ def with_fused_products(program: Program, kept: Collection[Storage], seconds: Se
 
     def fused(ops: Sequence[Op], wanted: Collection[Storage]) -> tuple[Op, ...]:
         section = Section(program, ops, wanted, seconds)
-        for step in (move_into_readers, take_in_factors, move_into_readers):
+        for step in (move_into_readers, take_in_factors, _replace_slow_calls, move_into_readers):
             step(section)
         inlined.update(section.inlined)
         return section.ops()
@@ -46,3 +47,11 @@ def with_fused_products(program: Program, kept: Collection[Storage], seconds: Se
     if ops == program.ops:
         return program
     return dataclasses.replace(program, ops=ops, inlined=frozenset(inlined))
+
+
+def _replace_slow_calls(section: Section) -> None:
+    for at, (op, *_) in ((at, place) for at, place in enumerate(section.places) if place):
+        if (factors := factors_of(op)) and section.pays(
+            change := {at: section.as_loops(op, factors)}
+        ):
+            section.apply(change, at)

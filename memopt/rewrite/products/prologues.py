@@ -1,6 +1,7 @@
 """Work a factor out inside each product that reads it, so that it is never written."""
 
-from ...ir import Depth, Expr, Form, Nest, Op, Ref, Statement, Storage, View, views
+from ...ir import Depth, Expr, Form, Nest, Op, Ref, Statement, Storage, views
+from ...ir.strides import Dims
 from ...ops.base.loop import product_roles
 from ...ops.product_loops import factors_of
 from ..merge import covers
@@ -76,15 +77,12 @@ def _with_prologue(statement: Statement, shape: tuple[int, ...], recipe: Nest) -
     uses = [at for at, ref in enumerate(statement.inputs) if ref.storage is made.storage]
     if product is None or len(uses) != 1 or product.args[0] != Expr("load", (), uses[0]):
         return None
-    (size, deep), link = product.detail, statement.inputs[uses[0]]
-    assert link.storage is not None
-    seen = View(
-        link.storage, link.dtype, (*shape, size), (*link.strides, deep[uses[0]]), link.offset
-    )
-    inputs: dict[tuple[Ref, int], int] = {}
+    (depth, deep), link = product.detail, statement.inputs[uses[0]]
+    seen = link._replace(strides=(*link.strides, *deep[uses[0]])).view((*shape, *depth))
+    inputs: dict[tuple[Ref, Dims], int] = {}
 
-    def load(ref: Ref, stride: int) -> Expr:
-        return Expr("load", (), inputs.setdefault((ref, stride), len(inputs)))
+    def load(ref: Ref, along: Dims) -> Expr:
+        return Expr("load", (), inputs.setdefault((ref, along), len(inputs)))
 
     values: dict[Ref, Expr] = {}
     for each in recipe.statements:
@@ -92,18 +90,15 @@ def _with_prologue(statement: Statement, shape: tuple[int, ...], recipe: Nest) -
             there = views.on_source(seen, made.view(recipe.shape), ref.view(recipe.shape))
             if there is None or link.dtype != made.dtype:
                 return None
-            *strides, stride = there.strides
-            values[ref] = load(Ref(ref.storage, ref.dtype, tuple(strides), there.offset), stride)
+            moved = Ref(ref.storage, ref.dtype, there.strides[: len(shape)], there.offset)
+            values[ref] = load(moved, there.strides[len(shape) :])
         value = _substituted(each.expr, [values[ref] for ref in each.inputs])
         values[each.out] = Expr("cast", (value,), each.out.dtype)
-    if not any(stride for _, stride in inputs):
+    if not any(all(along) for _, along in inputs):
         return None
-    loads = [
-        values[made] if at in uses else load(*pair)
-        for at, pair in enumerate(zip(statement.inputs, deep))
-    ]
-    depth = Depth(size, tuple(stride for _, stride in inputs))
-    expr = _substituted(statement.expr, loads, depth)
+    pairs = enumerate(zip(statement.inputs, deep))
+    loads = [values[made] if at in uses else load(*pair) for at, pair in pairs]
+    expr = _substituted(statement.expr, loads, Depth(depth, tuple(along for _, along in inputs)))
     return statement._replace(expr=expr, inputs=tuple(ref for ref, _ in inputs))
 
 
