@@ -58,6 +58,8 @@ def _of_convolution(op: Op) -> Factors | None:
     steps: layouts.Dims = height * line, how.stride[0] * line, how.stride[1] * channels
     if (high, wide, *how.stride) == (1, 1, 1, 1):
         pixels, steps = (math.prod(pixels),), (channels,)
+    elif pixels[0] == 1:
+        pixels, steps = pixels[1:], steps[1:]
     window, within = ((high, run), (line, 1)) if high > 1 else ((run,), (1,))
     columns = views.restride(result, (*pixels, outs), layouts.dense((*pixels, outs)))
     matrix = views.restride(weight, (*window, outs), (*layouts.dense(window), high * run))
