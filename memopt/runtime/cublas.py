@@ -6,15 +6,24 @@ import torch
 
 from .. import compat
 
+_LARGEST = 33 << 20  # for one thread, on an H100
+
+
+def cublas_bytes(device: torch.device, backward: bool) -> int:
+    """What cuBLAS allocates for good on first use; 0 if it already has."""
+    try:
+        return _measured(device, backward)
+    except torch.OutOfMemoryError:  # no plan will fit either, and the planner says what would
+        return _LARGEST * (1 + backward)
+
 
 @functools.cache
-def cublas_bytes(device: torch.device, backward: bool) -> int:
-    """What cuBLAS allocates for good on first use; 0 if it already has.
+def _measured(device: torch.device, backward: bool) -> int:
+    """Backward has a thread, and so a workspace, of its own.
 
-    Backward has a thread, and so a workspace, of its own. Making that one now also keeps it out of
-    the middle of a large block.
+    Making that one now also keeps it out of the middle of a large block.
     """
-    forward = cublas_bytes(device, False) if backward else 0
+    forward = _measured(device, False) if backward else 0
     before = torch.cuda.memory_allocated(device) - forward
     start_cublas(device, backward)
     return max(0, torch.cuda.memory_allocated(device) - before)
