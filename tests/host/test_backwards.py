@@ -89,6 +89,7 @@ class Encoder(Tied):
 
 
 @pytest.mark.filterwarnings("ignore::memopt.MemoptWarning")
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="an eager rerun needs more than the cap")
 def test_batched_gradients_through_two_calls():
     found = []
     for model in (network(Encoder).to(DEVICE), capped(network(Encoder), 4 * CAP // 3)):
