@@ -1,13 +1,13 @@
 """Send the gradients of weights on the host after them, as backward makes them.
 
 Autograd leaves each on the card as `.grad`. If there was one already, that is put aside first, and
-comes up to be added on the card. Backward goes on meanwhile.
+comes up to be added on the card. Backward waits for none of this until the room for it is full.
 """
 
-import functools
+import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,20 +17,22 @@ from .. import compat
 from . import blocks, link, pending
 from .residence import Residence, move
 
+_LANES = 2  # so that one piece of a sum comes up while the last goes down
 
-class _Piece(NamedTuple):
+
+class _Journey(NamedTuple):
     new: torch.Tensor  # on the card
-    home: torch.Tensor
-    old: torch.Tensor | None  # the card's copy of what was at home
-    arrival: link.Arrival
-    completes: Callable[[], None] | None = None  # to call once the last piece has been added up
+    proxy: pending.Pending
+    arrivals: list[link.Arrival]
 
 
 class Sender:
     def __init__(self, residence: Residence, lookahead: int) -> None:
-        """What is under way takes at most `lookahead` bytes, beside the latest gradient."""
-        self.residence, self.share = residence, lookahead // 3
-        self._rising, self._falling = deque[_Piece](), deque[_Piece]()
+        """What is under way takes at most `lookahead` bytes."""
+        self.residence, self.piece = residence, max(16, lookahead // 128 * 16)
+        self.room = lookahead - _LANES * self.piece
+        self._journeys, self._scratch = deque[_Journey](), list[torch.Tensor]()
+        self._lanes = itertools.cycle(range(_LANES))
         self._under_way: dict[int, pending.Pending] = {}  # by their weights' ids
         self._aside = WeakIdKeyDictionary()
         self._hooks: dict[int, tuple[Any, ...]] = {}
@@ -89,51 +91,40 @@ class Sender:
             new = torch.empty_like(home).copy_(new)
         if not self._under_way:
             compat.autograd.however_backward_ends(self.drain)
-        weight.grad, count = proxy, max(1, self.share // new.itemsize)
+        weight.grad = proxy
         if watched:
             pending.settle(weight)
         self._under_way[id(weight)], proxy.arrival = proxy, self.drain
-        completes = functools.partial(proxy.note_norm, new) if proxy.is_sealed else None
-        pieces = list(zip(*(link.in_memory_order(t).split(count) for t in (new, home))))
-        for left, (piece, place) in enumerate(pieces, 1 - len(pieces)):
-            self._advance(self.share - piece.nbytes)
-            if old is None:
-                self._let_fall(piece, place, None if left else completes)
-            else:
-                copy = torch.empty_like(piece)
-                arrival = link.upload([(copy, place)], new.device)
-                self._rising.append(
-                    _Piece(piece, place, copy, arrival, None if left else completes)
-                )
-        if watched or new.nbytes > self.share:
+        self._journeys.append(journey := _Journey(new, proxy, []))
+        if old is None:
+            journey.arrivals.append(link.download([(home, new)], new.device))
+        else:
+            journey.arrivals.extend(self._add(home, new))
+        if watched:
             self.drain()
+        self._land(self.room)
 
-    def _advance(self, most: int) -> None:
-        while sum(each.new.nbytes for each in self._rising) > most:
-            new, home, old, arrival, completes = self._rising[0]
-            arrival()
-            self._rising.popleft()
-            assert old is not None
-            self._let_fall(new.add_(old), home, completes)
-
-    def _let_fall(
-        self, new: torch.Tensor, home: torch.Tensor, completes: Callable[[], None] | None
-    ) -> None:
-        self._land(self.share - new.nbytes)
-        self._falling.append(_Piece(new, home, None, link.download([(home, new)], new.device)))
-        if completes is not None:
-            completes()
+    def _add(self, home: torch.Tensor, new: torch.Tensor) -> Iterator[link.Arrival]:
+        while len(self._scratch) < _LANES:
+            self._scratch.append(torch.empty(self.piece, dtype=torch.uint8, device=new.device))
+        count = self.piece // new.itemsize
+        pieces = zip(*(link.in_memory_order(each).split(count) for each in (home, new)))
+        for (there, here), lane in zip(pieces, self._lanes):
+            yield link.add(there, here, self._scratch[lane].view(new.dtype)[: len(here)], lane)
 
     def _land(self, most: int) -> None:
-        while sum(each.new.nbytes for each in self._falling) > most:
-            self._falling[0].arrival()
-            self._falling.popleft()
+        while self._journeys and sum(each.new.nbytes for each in self._journeys) >= most:
+            new, proxy, arrivals = self._journeys[0]
+            for arrival in arrivals:
+                arrival()
+            if proxy.is_sealed:
+                proxy.note_norm(new)
+            self._journeys.popleft()
 
     def drain(self) -> None:
         """After this, the computing stream finds every gradient whole."""
-        with torch.no_grad():
-            self._advance(0)
         self._land(0)
+        self._scratch.clear()
         while self._under_way:
             _, proxy = self._under_way.popitem()
             proxy.arrival = None

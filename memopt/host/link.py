@@ -20,26 +20,34 @@ Arrival = Callable[[], None]  # keeps the computing stream's later work behind a
 
 
 @functools.cache
-def _stream(device: torch.device, direction: str) -> streams.Stream:
+def _stream(device: torch.device, lane: str) -> streams.Stream:
     return streams.side(device)
 
 
-def _start(direction: str, pairs: Pairs, device: torch.device) -> Arrival:
-    main, side = streams.current(device), _stream(device, direction)
-    queued, copied = streams.Fence(), streams.Fence()
+def _beside(lane: str, work: Callable[[], None], device: torch.device) -> Arrival:
+    main, side = streams.current(device), _stream(device, lane)
+    queued, done = streams.Fence(), streams.Fence()
     queued.set(main)
     queued.hold(side)
     try:
         with streams.using(side):
-            for target, source in pairs:
-                for to, piece in zip(*(_pieces(each) for each in (target, source))):
-                    to.copy_(piece, non_blocking=True)
+            work()
     except BaseException:  # the caller will let go of the memory
-        copied.set(side)
-        copied.hold(main)
+        done.set(side)
+        done.hold(main)
         raise
-    copied.set(side)
-    return functools.partial(copied.hold, main)
+    done.set(side)
+    return functools.partial(done.hold, main)
+
+
+def _copy(pairs: Pairs) -> None:
+    for target, source in pairs:
+        for to, piece in zip(*(_pieces(each) for each in (target, source))):
+            to.copy_(piece, non_blocking=True)
+
+
+def _start(direction: str, pairs: Pairs, device: torch.device) -> Arrival:
+    return _beside(direction, functools.partial(_copy, pairs), device)
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -58,3 +66,13 @@ def upload(pairs: Pairs, device: torch.device) -> Arrival:
 
 def download(pairs: Pairs, device: torch.device) -> Arrival:
     return _start("down", pairs, device)
+
+
+def add(home: torch.Tensor, new: torch.Tensor, scratch: torch.Tensor, lane: int) -> Arrival:
+    """Leave their sum in both. One lane's sums run in turn, so they may share their `scratch`."""
+
+    def work() -> None:
+        _copy([(scratch, home)])
+        _copy([(home, new.add_(scratch))])
+
+    return _beside(f"sums {lane}", work, new.device)
