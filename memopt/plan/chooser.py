@@ -15,7 +15,7 @@ _OFFLOAD_GAIN = 0.97
 _WASTE_COSTS = 1.06  # at most, in time
 _ROUNDED_UP = 96 << 20  # about what the allocator adds to weights, state and small tensors
 # The allocator's work for a plan that does without much of its arena takes at most about this long.
-_LOOSE_SHARE, _LOOSE_SECONDS = 0.04, 0.1
+_LOOSE_SHARE, _LOOSE_SECONDS = 0.3, 0.15
 _STRIDE = 0.8  # of the bytes by which a packed plan missed the limit
 _MORE_LAYOUTS = 6
 _SLOW_TO_PACK = 4000  # ops
