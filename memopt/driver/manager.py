@@ -182,6 +182,8 @@ class Manager:
             )
             ours = streamed(programs.ours, cap.streamed_among(given.tensors), policy.lookahead)
             programs = programs._replace(ours=ours)
+        elif cap and not options.host_bytes:
+            policy = policy._replace(host_bytes=cap.host_room(), cap=cap.nbytes)
         if device not in self._machines:
             triton, offload = options.uses_triton(device), bool(options.host_bytes or cap)
             self._machines[device] = machine_in_hand(device, triton, self.may_run, offload)

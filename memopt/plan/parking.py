@@ -27,7 +27,11 @@ class Trip(NamedTuple):
 class Parking:
     room: int = 0  # bytes of the host's memory
     hidden: frozenset[Storage] = frozenset()  # whose copies the link has time for
+    at_any_price: bool = True  # or else it parks only those
     _trips: dict[Storage, Trip] = field(default_factory=dict)
+
+    def allows(self, storage: Storage) -> bool:
+        return self.at_any_price or storage in self.hidden
 
     def trip(self, storage: Storage, origin: Origin) -> Trip:
         if storage not in self._trips:

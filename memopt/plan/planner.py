@@ -22,6 +22,8 @@ from .repeats import TiledCosts
 from .step import NO_CUDA_GRAPHS, Allowance, GraphCall, Policy, Step, held_bytes
 from .streaming import with_fetches
 
+_WORTH_PARKING = 4  # eager's peak over the room under a cap. Beyond it, products are recomputed
+
 Searches = dict[Hashable, Frontier]  # what was found so far, for other steps of one policy
 
 
@@ -30,16 +32,18 @@ def plan_step(
 ) -> StepPlan:
     """The plans that meet the budget, or the smallest if none do."""
     searches = {} if searches is None else searches
-    limit = budget.limit(_baseline(step, machine).eager_peak)
+    limit = budget.limit(eager := _baseline(step, machine).eager_peak)
     host_bytes = step.policy.host_bytes * bool(
         (machine.card or step.policy.lookahead) and _trains(step)
     )
+    if step.policy.is_resident_cap and eager <= _WORTH_PARKING * (limit or eager):
+        host_bytes = 0
 
     def chosen(
         largest_trial: float, budget: Budget, allowance: Allowance = NO_CUDA_GRAPHS
     ) -> StepPlan:
         found = functools.partial(candidates, step, machine, searches, largest_trial, allowance)
-        if step.policy.lookahead or not host_bytes:  # where weights stream, so may anything
+        if step.policy.cap or not host_bytes:
             return choose(found(host_bytes), budget)
         return with_offload(choose(found(), budget), found(host_bytes), budget)
 
@@ -71,7 +75,7 @@ def candidates(
         )
 
     def posed(problem: Problem, call: GraphCall) -> Problem:
-        parking = Parking(room(call))
+        parking = Parking(room(call), at_any_price=not step.policy.is_resident_cap)
         problem = dataclasses.replace(problem, accumulated=call.accumulated, parking=parking)
         return with_fetches(problem, step.policy)
 

@@ -136,7 +136,8 @@ def _with_hidden_copies(timeline: Timeline, drops: frozenset[Drop]) -> Parking:
         for life, _, after, *_ in spread
     )
     down, up = spare_bytes(timeline.problem, timeline.slots)
-    return Parking(room, hidden_among(waits, down, up, room // 2))
+    hidden = hidden_among(waits, down, up, room // 2)
+    return Parking(room, hidden, timeline.problem.parking.at_any_price)
 
 
 def _cast_from(problem: Problem, storage: Storage) -> int:
@@ -231,7 +232,7 @@ class _Round:
     def price(self, gap: _Gap) -> _Move:
         """The best way: keep the recipe's dead inputs alive, recompute them too, or park it."""
         ways = [self.way(gap, keep_below) for keep_below in (gap.life.size / 8, math.inf)]
-        if self.can_park(gap):
+        if self.can_park(gap) and self.problem.parking.allows(gap.life.storage):
             ways.append(self.parking(gap))
         return max(ways, key=lambda move: move.worth)
 

@@ -96,8 +96,13 @@ class Policy(NamedTuple):
     share_keys: Mapping[str, str] = {}  # by module path
     inplace: bool = True
     host_bytes: int = 0  # for parked tensors
-    cap: int = 0  # on the whole job, where its weights stream
-    lookahead: int = 0  # there, the bytes by which copies under way may raise the peak
+    cap: int = 0  # on the whole job
+    lookahead: int = 0  # where weights stream, the bytes by which copies may raise the peak
+
+    @property
+    def is_resident_cap(self) -> bool:
+        """Its plans park only what the link has time for. If that is too little, weights stream."""
+        return bool(self.cap and not self.lookahead)
 
 
 @dataclass(frozen=True)

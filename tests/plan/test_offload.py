@@ -142,3 +142,15 @@ def test_results_survive_a_stalled_stream(device, stalled, speed, budget, monkey
     torch.testing.assert_close(first, second)
     assert "prefetch" in step_names(ours)
     assert_planned(ours)
+
+
+@pytest.mark.parametrize(("memory", "parks"), [("2GiB", False), ("100MiB", True)])
+def test_under_a_cap_that_holds_the_weights_an_idle_link_spares_products(memory, parks):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(64)))
+    x = torch.randn(32768, 64)
+    with priced_as("H100", link_bytes_per_second=2e11):
+        memopt.optimize(model, example_inputs=x, memory=memory)
+    placement = memopt.status(model).placement
+    assert (placement.host.weights, placement.host.activations > 0) == (0, parks)
+    assert all(op.kind is transfers.HIDDEN_FETCH for op in plan_of(model).schedule.fetches)
