@@ -150,7 +150,7 @@ def test_under_a_cap_that_holds_the_weights_an_idle_link_spares_products(memory,
     model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(64)))
     x = torch.randn(32768, 64)
     with priced_as("H100", link_bytes_per_second=2e11):
-        memopt.optimize(model, example_inputs=x, memory=memory)
+        memopt.optimize(model, example_inputs=x, memory=memory, device="cpu")
     placement = memopt.status(model).placement
     assert (placement.host.weights, placement.host.activations > 0) == (0, parks)
     assert all(op.kind is transfers.HIDDEN_FETCH for op in plan_of(model).schedule.fetches)
