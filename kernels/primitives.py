@@ -3,6 +3,7 @@
 Floats are computed in float32 (or, in the PyTorch body, float64 if an operand is).
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,6 +19,20 @@ class Primitive(NamedTuple):
 
 def _infix(symbol: str, reference: Callable[..., Any]) -> Primitive:
     return Primitive(f"{{0}} {symbol} {{1}}", reference)
+
+
+# log2 of the normal distribution's tail, fitted so that the tail is within 6e-8 everywhere.
+_TAIL = -1.0, -1.15110636, -0.459194094, -0.0525492281, 7.15320837e-3, -2.14502579e-4
+_TAIL_END = -1.50840569e-4, 3.13345736e-5, -2.11782776e-6
+
+
+def _normal_cdf() -> Primitive:
+    """Half the instructions of `erf`, and no branch: a tile of those takes minutes to compile."""
+    *lower, exponent = map(repr, _TAIL + _TAIL_END)
+    for coefficient in reversed(lower):
+        exponent = f"({exponent}) * tl.abs({{0}}) + {coefficient}"
+    source = f"tl.where({{0}} < 0, tl.exp2({exponent}), 1.0 - tl.exp2({exponent}))"
+    return Primitive(source, lambda x: (x * math.sqrt(0.5)).erf_().add_(1).mul_(0.5))
 
 
 PRIMITIVES = {
@@ -44,6 +59,7 @@ PRIMITIVES = {
     "log": Primitive("tl.log({0})", torch.log),
     "sqrt": Primitive("tl.sqrt_rn({0})", torch.sqrt),
     "rsqrt": Primitive("tl.rsqrt({0})", torch.rsqrt),
+    "normal_cdf": _normal_cdf(),
     "erf": Primitive("tl.erf({0})", torch.erf),
     # As exact as `/` and `exp`, but for denormal results, whose care is a quarter of SiLU's work.
     "sigmoid": Primitive(

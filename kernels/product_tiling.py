@@ -10,15 +10,9 @@ from .tiling import Tile, ceil_div, power_of_two, tile_width
 
 MULTIPROCESSORS = 132
 MOST_PRODUCTS = 2  # in one loop
-_INSTRUCTIONS = {
-    "literal": 0,
-    "scalar": 0,
-    "erf": 22,
-    "tanh": 16,
-    "sigmoid": 10,
-    "exp": 5,
-    "div": 5,
-}
+# These branch for each element, and a whole tile of branches takes minutes to compile.
+BRANCHING = frozenset(["erf", "tanh", "sin", "cos", "log", "log1p"])
+_INSTRUCTIONS = {"literal": 0, "scalar": 0, "normal_cdf": 14, "sigmoid": 10, "exp": 5}
 
 
 class Blocks(NamedTuple):

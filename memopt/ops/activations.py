@@ -99,8 +99,7 @@ def _gelu_tanh(x: Term) -> Term:
 @elementwise(aten.gelu)
 def gelu(view: View, approximate: str = "none") -> Term:
     x = term(view)
-    curve = _gelu_tanh(x) if approximate == "tanh" else apply("erf", x * math.sqrt(0.5))
-    return 0.5 * x * (1 + curve)
+    return 0.5 * x * (1 + _gelu_tanh(x)) if approximate == "tanh" else x * apply("normal_cdf", x)
 
 
 @elementwise(aten.gelu_backward)
@@ -111,4 +110,4 @@ def gelu_backward(g: View, view: View, approximate: str = "none") -> Term:
         inner_slope = _TANH_SCALE * (1 + 3 * _TANH_CUBIC * x * x)
         return term(g) * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * inner_slope)
     density = apply("exp", -0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-    return term(g) * (0.5 * (1 + apply("erf", x * math.sqrt(0.5))) + x * density)
+    return term(g) * (apply("normal_cdf", x) + x * density)

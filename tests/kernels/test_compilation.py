@@ -22,7 +22,7 @@ def everything(conv, norm, layer_norm, head, x, target):
     y = F.max_pool2d(F.silu(norm(conv(x))), 3, 2, 1)
     y = F.avg_pool2d(torch.cat([y, y.tanh(), F.elu(y)], 1), 2).permute(0, 2, 3, 1)
     y = layer_norm(F.gelu(F.dropout(y)) + F.softplus(y)).softmax(-1)
-    y = y.sin().abs().sqrt().log().clamp(-1, 1) / F.hardswish(y)
+    y = y.sin().erf().abs().sqrt().log().clamp(-1, 1) / F.hardswish(y)
     y = y.masked_fill(
         torch.logical_or(y == 0, torch.logical_and(y >= 1, (y != 2).logical_not())), -0.0
     )

@@ -95,3 +95,11 @@ def test_a_number_beyond_float32_is_infinite(device):
     model = memopt.optimize(Lambda(lambda x: x * -1e39), kernels="torch")
     torch.testing.assert_close(model(x), x * -1e39, equal_nan=True)
     assert memopt.status(model).planned_calls
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_gelu_is_as_exact_as_float32_allows(device):
+    x = torch.cat([torch.linspace(-12, 12, 20001), torch.tensor([-1e30, -40, 40, 1e30])]).to(device)
+    got = memopt.optimize(torch.nn.GELU(), kernels="triton")(x)
+    truth = torch.nn.functional.gelu(x.double())
+    torch.testing.assert_close(got.double(), truth, rtol=3e-7, atol=1e-7)

@@ -94,7 +94,7 @@ def test_an_unpadded_window_is_read_a_row_at_a_time(device, size, stride):
 
 
 def test_a_linear_layer_adds_its_bias_before_it_rounds(device):
-    layers = nn.LayerNorm(40), nn.Linear(40, 136), nn.GELU(), nn.Linear(136, 40), nn.Tanh()
+    layers = nn.LayerNorm(40), nn.Linear(40, 136), nn.GELU(), nn.Linear(136, 40), nn.Sigmoid()
     x = torch.randn(3, 37, 56, device=device, dtype=torch.float16)[..., 8:48]
     assert loops_of(matches(nn.Sequential(*layers), x))
 
@@ -115,7 +115,7 @@ def test_any_tiles_give_the_same_numbers(device, seed, monkeypatch):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("special", [float("nan"), float("inf"), -float("inf")])
 def test_a_special_number_spreads_as_in_eager(device, special):
-    model = nn.Sequential(nn.Softplus(), nn.Linear(24, 40), nn.Tanh())
+    model = nn.Sequential(nn.SiLU(), nn.Linear(24, 40), nn.Sigmoid())
     x = torch.randn(70, 24, device=device, dtype=torch.float16)
     x[69, 23] = x[3, 0] = special
     assert any(map(has_prologue, loops_of(matches(model, x))))
@@ -123,7 +123,7 @@ def test_a_special_number_spreads_as_in_eager(device, special):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_what_lies_beyond_a_short_depth_counts_for_nothing(device):
-    model = Lambda(lambda linear, x: linear(x.log()).tanh(), nn.Linear(24, 40))
+    model = Lambda(lambda linear, x: linear(x.sqrt() / x).sigmoid(), nn.Linear(24, 40))
     x = torch.rand(70, 24, device=device, dtype=torch.float16) + 1
     assert any(map(has_prologue, loops_of(matches(model, x))))
 
@@ -169,7 +169,7 @@ def test_the_reference_body_agrees_and_runs_repeat_exactly(device, monkeypatch):
 
 @pytest.mark.gpu
 def test_beyond_two_to_the_31_elements(device):
-    model = nn.Sequential(nn.Tanh(), nn.Linear(16, 256), nn.Tanh()).to(device, torch.float16)
+    model = nn.Sequential(nn.Sigmoid(), nn.Linear(16, 256), nn.Sigmoid()).to(device, torch.float16)
     x = torch.randn((1 << 23) + 77, 16, device=device, dtype=torch.float16)
     with torch.no_grad():
         expected = model(x[-4096:])

@@ -13,4 +13,4 @@ def test_a_plans_source_can_be_read():
     functions = [node.name for node in ast.parse(source(plan)).body]
     assert functions == ["forward", "backward"]
     assert source(plan).count("addmm_") == 2 and "# 'gelu' in '1'" in source(plan)
-    assert "tl.erf" in source(plan, kernels=True)
+    assert "tl.exp2" in source(plan, kernels=True)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ...ir import Form, Nest, Op, Program, Storage
+from ...kernels.product_tiling import BRANCHING
 from ...ops.base.builder import Builder
 from ...ops.product_loops import Factors, emit
 
@@ -72,7 +73,11 @@ class Section:
         return before - sum(self.seconds(op) for ops in change.values() for op in ops)
 
     def pays(self, change: Change) -> bool:
-        return self.gain(change) > _LEAST_GAIN
+        loops = (
+            op.kind.run(op)[0].loop for ops in change.values() for op in ops if op.nest.products
+        )
+        used = (value.op for loop in loops for value in loop.values)
+        return BRANCHING.isdisjoint(used) and self.gain(change) > _LEAST_GAIN
 
     def apply(self, change: Change, source: int) -> None:
         """Some of the arithmetic at `source` has moved to the other places."""
