@@ -38,9 +38,22 @@ def cublas_flags() -> tuple[Any, ...]:
     )
 
 
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def allocator_settings() -> str:
     """As `PYTORCH_ALLOC_CONF` gave them, or whoever set them last."""
     return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+
+
+def splits_blocks_exactly() -> bool:
+    """Whether the allocator cuts any block to the size that is asked for, as it does by default."""
+    if torch.cuda.get_allocator_backend() != "native" or torch.version.hip:
+        return False
+    settings = allocator_settings().replace(" ", "")
+    changes = "expandable_segments:True", "max_split_size", "roundup_power2"
+    return not any(each in settings for each in changes)
 
 
 def set_allocator_settings(settings: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from .budget import Budget
 from .candidates import Candidate, Candidates
+from .layout.reserve import tolerated_waste
 from .pace import is_host_bound
 from .plan import StepPlan
 
@@ -19,7 +20,6 @@ _LOOSE_SHARE, _LOOSE_SECONDS = 0.3, 0.15
 _STRIDE = 0.8  # of the bytes by which a packed plan missed the limit
 _MORE_LAYOUTS = 6
 _SLOW_TO_PACK = 4000  # ops
-_TOLERATED_WASTE = 128 << 20  # reserved and unused, beyond a twelfth of the peak
 
 
 def choose(candidates: Candidates, budget: Budget) -> StepPlan:
@@ -205,5 +205,5 @@ def _worth_packing(candidates: Candidates) -> Iterator[Candidate]:
 
 
 def _fragments(step: StepPlan) -> bool:
-    tolerated = _TOLERATED_WASTE + step.peak_bytes // 12
+    tolerated = tolerated_waste(step.peak_bytes)
     return any(min(plan.outside_bytes, plan.waste_bytes) > tolerated for plan in step.plans)

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..ir import Program, Schedule
 from . import search
-from .layout.arena import arrange
-from .layout.peak import with_peak
+from .layout.peak import lay_out
 from .plan import Plan
 from .problem import Problem
 from .schedule import schedule
@@ -129,10 +128,9 @@ class Frontier:
         allowance = allowance if self.problem.costs.machine.card else NO_CUDA_GRAPHS
         if (key := (index, spill, tight, eager_peak, fixed, allowance)) not in self._plans:
             problem, scheduled = self._scheduled(index, tight, allowance)
-            # CUDA graphs need what is saved at fixed addresses, so they keep their arena.
-            saved_outside = not (self.whole or allowance.nbytes)
-            layout = arrange(scheduled, self.policy, saved_outside, spill)
-            self._plans[key] = with_peak(problem, scheduled, layout, eager_peak, fixed)
+            self._plans[key] = lay_out(
+                problem, scheduled, self.policy, self.whole, spill, eager_peak, fixed
+            )
         return self._plans[key]
 
 

@@ -74,6 +74,7 @@ class Machine:
     triton: bool = False
     pools: bool = True  # whether the allocator has private pools, which protect cuBLAS's workspace
     trials: Trials | None = None  # without them, workspaces are estimated
+    lends: bool = True  # whether a card's allocator can be led to holes in the arena
 
     @staticmethod
     def named(name: str) -> Machine:

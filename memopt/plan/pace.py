@@ -36,7 +36,7 @@ def pace(
 
 
 def is_host_bound(plan: Plan, costs: Costs) -> bool:
-    working, issuing = pace(plan.schedule, plan.stretches, (), costs)
+    working, issuing = pace(plan.schedule, plan.stretches, plan.loans, costs)
     return issuing > working
 
 

@@ -68,7 +68,7 @@ def with_cuda_graphs(
 
 
 def _on_a_slow_host(step: StepPlan, costs: Costs) -> Pace:
-    paces = (pace(each.schedule, each.stretches, (), costs) for each in step.plans)
+    paces = (pace(each.schedule, each.stretches, each.loans, costs) for each in step.plans)
     working, issuing = map(sum, zip(*paces))
     return Pace(working, _SLOW_HOST * issuing)
 

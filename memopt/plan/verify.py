@@ -22,7 +22,8 @@ def _ranges(plan: Plan) -> dict[Lifetime, tuple[int, int]]:
                 or buffer.offset + buffer.nbytes > plan.arena_bytes
             ):
                 raise InvalidPlan(f"{life} does not fit buffer {buffer.key}, or that the arena")
-            if life in ranges or schedule.instructions[life.start].op.form is Form.ALLOCATES:
+            allocated = schedule.instructions[life.start].op.form is Form.ALLOCATES
+            if life in ranges or (allocated and life.start not in plan.loans):
                 raise InvalidPlan(f"{life} has two homes")
             ranges[life] = (buffer.offset, buffer.offset + life.storage.nbytes)
     return ranges
@@ -33,7 +34,7 @@ def verify(plan: Plan) -> None:
     ranges = _ranges(plan)
     occupants: list[tuple[int, int, Lifetime]] = []  # disjoint, by offset
     intact: dict[Storage, Lifetime] = {}
-    destroyed_by: dict[Lifetime, Lifetime] = {}
+    destroyed_by: dict[Lifetime, Lifetime | str] = {}
     handed_over: set[Lifetime] = set()
     outputs = {view.storage for view in schedule.program.outputs}
     for now, instruction in enumerate(schedule.instructions):
@@ -54,6 +55,13 @@ def verify(plan: Plan) -> None:
                 handed_over.add(life)
                 if life in ranges:
                     raise InvalidPlan(f"{life} goes to the caller, but lives in the arena")
+
+        for hole in plan.loans.get(now, ()):
+            for start, stop, victim in occupants:
+                if start < hole.stop and hole.start < stop:
+                    if victim in instruction.reads.values():
+                        raise InvalidPlan(f"instruction {now} borrows the memory of {victim}")
+                    destroyed_by.setdefault(victim, f"the loan to instruction {now}")
 
         for life in instruction.writes.values():
             continued = _continued(instruction, life)
@@ -78,6 +86,7 @@ def verify(plan: Plan) -> None:
     _check_effects(plan)
     _check_loops(plan)
     _check_copies(plan)
+    _check_loans(plan, ranges)
     if schedule.program.symbolic:
         _check_order(plan)
 
@@ -87,6 +96,24 @@ def _continued(instruction: Instruction, life: Lifetime) -> Lifetime | None:
     op = instruction.op
     source = dict(op.reuses).get(life.storage) if op.form is Form.TILES else op.continues
     return instruction.reads[source] if source else None
+
+
+def _check_loans(plan: Plan, ranges: dict[Lifetime, tuple[int, int]]) -> None:
+    for now, holes in plan.loans.items():
+        instruction = plan.schedule.instructions[now]
+        if any(now in stretch for stretch in plan.stretches):
+            raise InvalidPlan(f"instruction {now} borrows inside a CUDA graph")
+        edges = [
+            -1,
+            *(edge for hole in holes for edge in (hole.start, hole.stop)),
+            plan.arena_bytes,
+        ]
+        if edges != sorted(set(edges)):
+            raise InvalidPlan(f"the holes of instruction {now} do not lie apart in the arena")
+        filled = instruction.writes.values() if instruction.op.form is Form.FILLS else ()
+        for start, stop in (ranges[life] for life in filled if life in ranges):
+            if any(start < hole.stop and hole.start < stop for hole in holes):
+                raise InvalidPlan(f"instruction {now} borrows the memory of its own result")
 
 
 def _check_copies(plan: Plan) -> None:

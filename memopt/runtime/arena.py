@@ -10,14 +10,17 @@ queued behind its last user.
 """
 
 import contextlib
+import functools
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from .. import compat
 from ..cuda_driver import new_stream
-from . import lodgers, whole_blocks
+from . import lending, lodgers, whole_blocks
 
 _SMALL = 16 << 20  # an arena this small does no harm among ordinary blocks
 
@@ -27,6 +30,21 @@ class _Shelf:
         self.stream = new_stream(device)
         self.largest, self.usable = (0, 0), True  # the arena, and all that is beside it
         self.frees = -1  # how often memory had been given back to the device, when last leased
+        self.lenders: set[int] = set()  # the sizes of those that it has had
+        self.splits = True  # whether the allocator cuts blocks as it does by default
+        self.apart = functools.cache(lambda: new_stream(device))  # for what outlasts a call
+        self._fence = torch.cuda.Event()
+
+    def fit_closely(self, nbytes: int) -> None:
+        """The rest of a larger block would draw a lender's pieces away, which takes time."""
+        if nbytes not in self.lenders:
+            self.lenders.add(nbytes)
+            self.largest = (0, 0)
+
+    def hand_over(self, source: torch.cuda.Stream, target: torch.cuda.Stream) -> None:
+        self._fence.record(source)
+        self._fence.wait(target)
+        torch.cuda.set_stream(target)
 
     def make_room(self, needs: tuple[int, int], device: torch.device) -> bool:
         """Returns whether the cache has been emptied since the last lease, by anyone."""
@@ -36,6 +54,7 @@ class _Shelf:
         elif needs[0] > self.largest[0] or needs[1] > self.largest[1]:
             # Expandable segments do not fragment, and unmapping one waits for its own stream alone.
             self.usable = not any(each["is_expandable"] for each in torch.cuda.memory_snapshot())
+            self.splits = self.usable and compat.cuda.splits_blocks_exactly()
             torch.cuda.empty_cache()  # smaller blocks would stay reserved
             self.largest = max(needs[0], self.largest[0]), max(needs[1], self.largest[1])
             emptied = True
@@ -48,6 +67,7 @@ def _frees(device: torch.device) -> int:
 
 
 _shelves: dict[tuple[int, int], _Shelf] = {}
+_lenders = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[_Shelf, lending.Block]]()
 _lock = threading.RLock()
 
 
@@ -56,7 +76,9 @@ def _shelf(device: torch.device) -> _Shelf:
     return _shelves.get(key) or _shelves.setdefault(key, _Shelf(device))
 
 
-def lease(nbytes: int, device: torch.device, beside: Sequence[int] = ()) -> torch.Tensor:
+def lease(
+    nbytes: int, device: torch.device, beside: Sequence[int] = (), lends: bool = False
+) -> torch.Tensor:
     """`beside` are the blocks for the rest of the step to carve up."""
     if (
         device.type != "cuda"
@@ -68,14 +90,65 @@ def lease(nbytes: int, device: torch.device, beside: Sequence[int] = ()) -> torc
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     with _lock:
         shelf = _shelf(device)
-        emptied = shelf.make_room((nbytes, sum(beside)), device)
+        needed = lending.block_bytes(nbytes) if lends else nbytes
+        if lends:
+            shelf.fit_closely(needed)
+        emptied = shelf.make_room((needed, sum(beside)), device)
         if whole_blocks.are_kept():
             nbytes = shelf.largest[0]  # a smaller arena could not have that block
         elif emptied and beside and shelf.usable:
             _reserve(beside, nbytes, device)
             lodgers.evict_after_first_steps()
         with torch.cuda.stream(shelf.stream if shelf.usable else None):
-            return torch.empty(nbytes, dtype=torch.uint8, device=device)
+            if not (lends and shelf.splits) or whole_blocks.are_kept():
+                return torch.empty(nbytes, dtype=torch.uint8, device=device)
+            block = lending.Block(nbytes, device)
+        memory = compat.memory.storage_at(block.address, device, nbytes)
+        _lenders[memory] = shelf, block
+        return compat.memory.flat(memory)
+
+
+def lend(
+    arena: torch.Tensor,
+    holes: Sequence[range],
+    targets: lending.Targets,
+    run: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> list[Any]:
+    """Make a call that allocates in these holes. Returns the results that have no target.
+
+    If the arena cannot lend, the call allocates as usual, and its results are copied.
+    """
+    call = functools.partial(run, *args, **kwargs)
+    shelf, block = _lenders.get(arena.untyped_storage(), (None, None))
+    if not (shelf and block and block.lends) or _must_not_lend():
+        return lending.put_away(lending.listed(call()), targets, lent=False)
+    stream = torch.cuda.current_stream(block.device)
+    with _lock:
+        shelf.hand_over(stream, shelf.stream)
+        try:
+            results = lending.borrowing(block, holes, targets, call)
+        finally:
+            shelf.hand_over(shelf.stream, stream)
+        return lending.put_away(results, targets, lent=True)
+
+
+def _must_not_lend() -> bool:
+    return whole_blocks.are_kept() or torch.cuda.is_current_stream_capturing()
+
+
+def set_apart(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The first of a sum stays through later calls, and would split the blocks that they need."""
+    if not (gradient.is_cuda and weight.is_leaf) or weight.grad is not None or _must_not_lend():
+        return gradient
+    if not (shelf := _shelf(gradient.device)).usable:
+        return gradient
+    with torch.cuda.stream(shelf.apart()):
+        home = torch.empty(0, dtype=gradient.dtype, device=gradient.device)
+        memory = torch.UntypedStorage(gradient.untyped_storage().nbytes(), device=gradient.device)
+    return home.set_(memory, 0, gradient.shape, gradient.stride()).copy_(gradient)
 
 
 def _reserve(blocks: Sequence[int], arena_bytes: int, device: torch.device) -> None:

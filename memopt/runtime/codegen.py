@@ -32,6 +32,8 @@ class Writer(InstructionWriter):
         super().__init__(plan, given)
         self.names |= {
             "lease": arena.lease,
+            "lend": arena.lend,
+            "set_apart": arena.set_apart,
             "raw_stream": compat.cuda.raw_stream,
             "device": self.device,
         }
@@ -90,7 +92,8 @@ class Writer(InstructionWriter):
         nbytes, blocks = self.arena_bytes, self.plan.blocks
         needs = ("fit.arena_bytes", "fit.blocks") if self.symbolic else (nbytes, blocks)
         beside = () if self.in_backward else needs[1]
-        lines = [f"if arena is None: arena = lease({needs[0]}, device, {beside})"]
+        lends = ", True" * bool(self.plan.loans)
+        lines = [f"if arena is None: arena = lease({needs[0]}, device, {beside}{lends})"]
         if self.stretches:
             lines.append(f"replays = cuda_graphs.find(given, arena, {not self.in_backward})")
         return lines

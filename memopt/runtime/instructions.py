@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import compat
-from ..ir import Form, Instruction, Lifetime, Op, Storage, View, varies
+from ..ir import Form, Instruction, Lifetime, Op, Storage, View, hint, varies
 from ..ir import strides as layouts
 from ..ir.formulas import Formulas
 from ..kernels import launch
 from ..ops.housekeeping import COPY_OUT
+from ..plan.layout.loans import SMALL_REQUEST
 from ..plan.plan import Plan
 from .arena_views import ArenaViews
 
@@ -201,19 +202,26 @@ class InstructionWriter:
         self.variables[life] = Variable(f"t{len(self.variables)}", holds)
         return self.variables[life].name
 
-    def call(self, *extra: str) -> str:
+    def call(self, now: int, *extra: str, targets: Sequence[View | None] = ()) -> str:
+        """One that borrows from the arena leaves its results in the `targets`."""
         op = self.current.op
         arguments = [self.argument(arg) for arg in op.args]
         arguments += [f"{key}={self.argument(value)}" for key, value in op.kwargs.items()]
-        return f"{self.constant(op.kind.run)}({', '.join([*arguments, *extra])})"
+        run, given = self.constant(op.kind.run), ", ".join([*arguments, *extra])
+        if holes := self.plan.loans.get(now):
+            return f"lend(arena, {holes}, {self.argument(targets)}, {run}, {given})"
+        return f"{run}({given})"
 
-    def allocating_call(self) -> None:
-        results = self.current.op.results
-        call = self.call()
+    def allocating_call(self, now: int) -> None:
+        made = self.current.op.results
+        housed = [v if v and self.current.writes[v.storage] in self.offsets else None for v in made]
+        results = [None if home else view for view, home in zip(made, housed)]
+        call = self.call(now, targets=housed)
         names = [
             "_" if v is None else self.declare(self.current.writes[v.storage], v) for v in results
         ]
-        self.lines.append(f"{', '.join(names) or '_'} = {call}")
+        listed = "," * (now in self.plan.loans)
+        self.lines.append(f"{', '.join(names) or '_'}{listed} = {call}")
         if "_" in names:
             self.lines.append("del _")
         for name, view in zip(names, results):
@@ -262,6 +270,14 @@ class InstructionWriter:
                 return f"({tensor}, {tensor} := None)[0]"
         return f"{tensor}.detach()"
 
+    def delivered(self, op: Op, now: int) -> str:
+        program, view = self.plan.schedule.program, op.args[0]
+        gradient, (is_input, at) = self.unshared(view, now), program.receivers[op.receiver]
+        sums = self.plan.accumulates and self.plan.blocks and not program.streamed
+        weight = is_input and program.inputs[at].storage in program.parameters
+        large = SMALL_REQUEST < view.storage.nbytes == hint(view.nbytes)
+        return f"set_apart({gradient}, given[{at}])" if sums and weight and large else gradient
+
     def write(self, now: int) -> None:
         self.current = self.plan.schedule.instructions[now]
         op = self.current.op
@@ -278,14 +294,14 @@ class InstructionWriter:
             ]
             self.lines.append("")
         elif op.form is Form.ALLOCATES:
-            self.allocating_call()
+            self.allocating_call(now)
         elif op.form is Form.DELIVERS:
-            self.lines.append(f"yield {op.receiver}, {self.unshared(op.args[0], now)}")
+            self.lines.append(f"yield {op.receiver}, {self.delivered(op, now)}")
         else:
             self.allocate()
             if op.form is Form.FILLS:
                 out = self.argument(op.results if len(op.results) > 1 else op.results[0])
-                self.lines.append(self.call(f"out={out}"))
+                self.lines.append(self.call(now, f"out={out}"))
             else:
                 self.kernel()
         self.lines[-1] += "  " * bool(self.lines[-1]) + f"# {op.name!a} in {op.origin.path!a}"

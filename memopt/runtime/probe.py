@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from .. import compat
 from ..host import link
 from ..plan.machine import PCIE_5, Card, Machine
 from . import cublas, trials
@@ -34,7 +35,10 @@ def machine_in_hand(device: torch.device, triton: bool, may_run: bool, offload: 
         found.total_memory,
         link_speed(device) if may_run and offload else PCIE_5,
     )
-    return Machine("cuda", card, triton, allocator == "native", _Trials() if may_run else None)
+    lends = torch.backends.cudnn.enabled and compat.cuda.splits_blocks_exactly()
+    return Machine(
+        "cuda", card, triton, allocator == "native", _Trials() if may_run else None, lends
+    )
 
 
 def free_bytes(device: torch.device) -> int:

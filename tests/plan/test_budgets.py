@@ -85,7 +85,7 @@ def test_the_blocks_reserved_for_a_step_count_towards_its_peak(monkeypatch):
         with priced_as("H100"):
             return plan_of(memopt.optimize(network("residual", 6), (16, 3, 16, 16), budget="min"))
 
-    def fragmenting(schedule, housed, stretches, room):
+    def fragmenting(schedule, housed, stretches, lent, room):
         spans = ((t.start, t.stop, t.size) for t in schedule.lifetimes if t not in housed)
         return Reservation((8 * int(live_bytes(spans, len(schedule.instructions)).max()),), 0)
 

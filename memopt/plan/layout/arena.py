@@ -2,21 +2,24 @@
 
 The arena is held for the whole step, so the peak is its height plus the most that is ever outside
 it: gradients, outputs, workspaces, and results of calls with no real `out=`. Where those two peak
-at different times, some tensors are better left outside as well, to take turns with them.
+at different times, large calls borrow room in the arena instead, and some tensors are better left
+outside, to take turns with the rest.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...ir import Buffer, Schedule, live_bytes
 from ..step import Policy
-from . import sharing
+from . import loans, sharing
 from .packing import Block, pack
 from .sharing import Chain
 
 _TOLERATED_WASTE = 1.01
+_SETTLING_FOR = (1.02, 1.04, 1.07, 1.1, 1.15, 1.25)  # where little may be outside
 _EFFORT = 0.25
 
 
@@ -24,17 +27,35 @@ class Layout(NamedTuple):
     buffers: tuple[Buffer, ...]
     arena_bytes: int
     outside: np.ndarray  # bytes at each instruction
+    loans: Mapping[int, tuple[range, ...]]
 
 
-def arrange(schedule: Schedule, policy: Policy, saved_outside: bool, spill: bool) -> Layout:
-    """With `saved_outside`, the arena is free for other graphs between forward and backward."""
+def arrange(
+    schedule: Schedule,
+    policy: Policy,
+    saved_outside: bool,
+    spill: float,
+    least_loan: float = math.inf,
+) -> Layout:
+    """With `saved_outside`, the arena is free for other graphs between forward and backward.
+
+    Spilling may raise the most that is outside by `spill` bytes. Calls that allocate `least_loan`
+    bytes or more do so in the arena.
+    """
     chains = sharing.chains_of(schedule)
-    total = _curve(chains, schedule) + [each.workspace for each in schedule.instructions]
-    inside = [chain for chain in chains if chain.placeable and policy.sharing != "none"]
+    holes = loans.find_loans(schedule, chains, least_loan) if policy.sharing != "none" else {}
+    lent, borrowers = list(holes.values()), {chain.start for chain in holes}
+    chains = [chain for chain in chains if chain not in holes] + lent
+    steps = enumerate(schedule.instructions)
+    total = _curve(chains, schedule) + [s.workspace * (now not in borrowers) for now, s in steps]
+    inside = [
+        c for c in chains[: len(chains) - len(lent)] if c.placeable and policy.sharing != "none"
+    ]
     if saved_outside:
         inside = [chain for chain in inside if not chain.start <= schedule.boundary < chain.stop]
     if spill:
-        inside = _after_spilling(inside, total, schedule)
+        inside = _after_spilling(inside, _curve(lent, schedule), total, spill)
+    inside = sorted(inside + lent, key=lambda chain: chain.start)
 
     if policy.sharing == "module_type":
         groups = sharing.by_module_type(inside, schedule, policy.share_keys)
@@ -48,23 +69,26 @@ def arrange(schedule: Schedule, policy: Policy, saved_outside: bool, spill: bool
         for group, block, offset in zip(groups, blocks, offsets)
     )
     height = max((buffer.offset + buffer.nbytes for buffer in buffers), default=0)
-    return Layout(buffers, height, total - live)
+    return Layout(buffers, height, total - live, loans.placed(lent, buffers))
 
 
 def _curve(chains: Sequence[Chain], schedule: Schedule) -> np.ndarray:
     return live_bytes(((c.start, c.stop, c.size) for c in chains), len(schedule.instructions))
 
 
-def _after_spilling(chains: list[Chain], total: np.ndarray, schedule: Schedule) -> list[Chain]:
+def _after_spilling(
+    chains: list[Chain], lent: np.ndarray, total: np.ndarray, most: float
+) -> list[Chain]:
     """Move as little as possible out of the arena, for a peak near the most that is alive."""
-    target = total.max() * _TOLERATED_WASTE
     starts, stops, sizes = (
         np.array([getattr(c, n) for c in chains]) for n in ("start", "stop", "size")
     )
-    tiny = sizes < target / 2000
-    all_inside = _curve(chains, schedule)
-    room = float((total - all_inside).max())
-    while room < target:
+    tiny = sizes < total.max() * _TOLERATED_WASTE / 2000
+    all_inside = lent + live_bytes(zip(starts, stops, sizes), len(total))
+    least = float((total - all_inside).max())
+
+    def staying(target: float, room: float) -> np.ndarray | None:
+        """For a peak of `target`, of which `room` is outside."""
         inside, stays = all_inside.copy(), np.ones(len(chains), dtype=bool)
         tried = tiny.copy()
         while (excess := inside.max() - (target - room)) > 0:
@@ -82,8 +106,14 @@ def _after_spilling(chains: list[Chain], total: np.ndarray, schedule: Schedule) 
                     if excess <= 0:
                         break
             if excess > 0:
-                break
-        else:
-            return [chain for chain, stay in zip(chains, stays) if stay]
-        room += max(0.1 * room, 0.02 * target)
-    return [chain for chain, stay in zip(chains, tiny) if stay]
+                return None
+        return stays
+
+    unlimited = math.isinf(most)
+    for share in (_TOLERATED_WASTE, *(() if unlimited else _SETTLING_FOR)):
+        target, room = share * total.max(), least
+        while room < target and room <= least + most:
+            if (stays := staying(target, room)) is not None:
+                return [chain for chain, stay in zip(chains, stays) if stay]
+            room += max(0.1 * room, 0.02 * target)
+    return [chain for chain, stay in zip(chains, tiny) if stay] if unlimited else chains

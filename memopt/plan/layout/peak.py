@@ -1,34 +1,88 @@
-"""Add up a plan's peak: all that it holds throughout, and the most that is ever beside that."""
+"""Lay a schedule out, and add up its peak."""
 
 import dataclasses
+import math
 
 from ...ir import SNAPSHOT_BYTES, Schedule, Storage, live_bytes
 from ..pace import pace
 from ..plan import Plan
 from ..problem import Problem
-from .arena import Layout
+from ..step import Policy
+from .arena import Layout, arrange
 from .order import stacking_order
-from .reserve import Reservation, idle_outputs, reservation
+from .reserve import Reservation, idle_outputs, reservation, tolerated_waste
 from .stretches import find_stretches, pooled_bytes
 
 _WORTH_RESERVING = 64 << 20  # beside the arena
+# A loan takes the host some time. So only calls borrow that allocate so many bytes, and such a
+# share of the peak.
+_LOANS, _TIGHT_LOANS = (64 << 20, 1 / 16), (16 << 20, 1 / 64)
+_CLOSE_ENOUGH = 1.04  # to the most that is alive
+_AROUND_A_LENDER = 6 << 20  # at most, in its block
+
+
+def lay_out(
+    problem: Problem,
+    schedule: Schedule,
+    policy: Policy,
+    whole: bool,
+    tightly: bool,
+    eager: int,
+    fixed: int,
+) -> Plan:
+    """Packed `tightly`, smaller calls borrow too, and some tensors are spilled to take turns."""
+    machine, pooled = problem.costs.machine, problem.allowance.nbytes
+    # CUDA graphs need what is saved at fixed addresses, so they keep their arena.
+    saved_outside = not (whole or pooled)
+    spans = ((t.start, t.stop, t.size) for t in schedule.lifetimes if not t.overwrites)
+    alive = int(live_bytes(spans, len(schedule.instructions)).max())
+    # A cap may stop the allocator from splitting its blocks.
+    lends = machine.card and machine.lends and whole and not policy.cap
+    least_loan = math.inf
+    if lends and not schedule.program.symbolic:  # at other sizes, workspaces are not known
+        floor, share = _TIGHT_LOANS if tightly else _LOANS
+        least_loan = max(floor, share * alive, pooled)
+
+    def spilling(most: float, least_loan: float = least_loan) -> Plan:
+        layout = arrange(schedule, policy, saved_outside, most, least_loan)
+        return with_peak(problem, schedule, layout, eager, fixed)
+
+    def is_sound(plan: Plan) -> bool:
+        return plan.waste_bytes <= tolerated_waste(plan.peak_bytes)
+
+    if not tightly:
+        return spilling(0)
+    little = tolerated_waste(alive)
+    if math.isinf(least_loan):
+        plan = spilling(math.inf)
+        safer = () if is_sound(plan) or problem.cap else map(spilling, (little, 1))
+        return next(filter(is_sound, safer), plan)
+    plan = spilling(little)
+    if not is_sound(plan):
+        return next(filter(is_sound, [spilling(1)]), plan)
+    if plan.peak_bytes - fixed < _CLOSE_ENOUGH * plan.used_bytes().max():
+        return plan
+    loose = spilling(math.inf, math.inf)  # results that borrow cannot take turns with gradients
+    return loose if is_sound(loose) and loose.peak_bytes < 0.98 * plan.peak_bytes else plan
 
 
 def with_peak(problem: Problem, schedule: Schedule, layout: Layout, eager: int, fixed: int) -> Plan:
     """`fixed` bytes are part of every plan's peak."""
     snapshots = {storage: problem.size(storage) for storage in _snapshots(schedule)}
     housed = {life for buffer in layout.buffers for life in buffer.tenants}
-    stretches = find_stretches(problem, schedule, housed, layout.outside)
+    stretches = find_stretches(problem, schedule, housed, layout.outside, layout.loans)
     if problem.costs.may_replay:  # until now, the host's time was a guess
-        seconds = pace(schedule, stretches, (), problem.costs).seconds
+        seconds = pace(schedule, stretches, layout.loans, problem.costs).seconds
         schedule = dataclasses.replace(schedule, seconds=seconds)
     pooled = pooled_bytes(schedule, housed, stretches)
     beside = layout.outside - pooled
     held = layout.arena_bytes + pooled.max() + fixed + sum(snapshots.values())
+    held += _AROUND_A_LENDER * bool(layout.loans)
 
     reserved = Reservation((), 0)
     if problem.costs.machine.card and layout.outside.max() >= _WORTH_RESERVING:
-        reserved = reservation(schedule, housed, stretches, int(layout.arena_bytes + beside.max()))
+        room = int(layout.arena_bytes + beside.max())
+        reserved = reservation(schedule, housed, stretches, layout.loans, room)
     if problem.cap and sum(reserved.blocks) > layout.arena_bytes + beside.max():
         reserved = reserved._replace(blocks=())  # under a cap the allocator gives blocks back
     # The blocks are allocated for a moment, before the arena, and may exceed all that follows.
@@ -53,6 +107,8 @@ def with_peak(problem: Problem, schedule: Schedule, layout: Layout, eager: int, 
         triton=problem.costs.machine.triton,
         alignment=problem.costs.roofline.alignment,
         order=stacking_order(layout.buffers) if schedule.program.symbolic else (),
+        loans=layout.loans,
+        accumulates=bool(problem.accumulated),
     )
 
 

@@ -9,7 +9,7 @@ A model of the allocator decides which wastes least.
 import bisect
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir import Lifetime, Schedule
@@ -36,7 +36,11 @@ class Reservation(NamedTuple):
 
 
 def reservation(
-    schedule: Schedule, housed: set[Lifetime], stretches: Sequence[range], room: int
+    schedule: Schedule,
+    housed: set[Lifetime],
+    stretches: Sequence[range],
+    lent: Collection[int],
+    room: int,
 ) -> Reservation:
     """For all that is beside the arena and the CUDA graphs' pool.
 
@@ -48,7 +52,8 @@ def reservation(
         c for c in chains_of(schedule) if c.lifetimes[0] not in housed and c.start not in replayed
     ]
     instructions = enumerate(schedule.instructions)
-    workspaces = {now: each.workspace for now, each in instructions if now not in replayed}
+    elsewhere = replayed.union(lent)
+    workspaces = {now: each.workspace for now, each in instructions if now not in elsewhere}
     # The caller may keep large outputs or drop them, and libraries may ask for their workspace
     # before or after their results.
     cases = [
@@ -56,6 +61,11 @@ def reservation(
         for stops in ([{}, idle] if idle else [{}])
     ]
     return best_blocks(cases, room)
+
+
+def tolerated_waste(peak_bytes: int) -> int:
+    """A budget allows 10% and 256 MiB. The rest of that is for what the model does not see."""
+    return (128 << 20) + peak_bytes // 12
 
 
 def best_blocks(cases: Sequence[Sequence[Sequence[Event]]], room: int) -> Reservation:
