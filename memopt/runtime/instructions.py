@@ -90,6 +90,9 @@ class InstructionWriter:
         self.loop_start = 0  # the first line inside the latest `for`
         self.dtypes: set[torch.dtype] = set()  # in which the lines view the arena
         self.views = self.names["views_of"] = ArenaViews(self.device)
+        # On the CPU an arena seldom comes back at the same address.
+        steady = self.device.type == "cuda" or bool(plan.stretches)
+        self.remembers_views = steady and not self.symbolic
 
         schedule = plan.schedule
         self.current: Instruction = schedule.instructions[0]  # the one being written
@@ -154,7 +157,7 @@ class InstructionWriter:
         geometry = f"{self.number(view.shape)}, {self.number(view.strides)}"
         if not isinstance(home, Variable):
             kind = self.current.op.kind
-            if (kind.graph_safe or kind is COPY_OUT) and not (self.symbolic or moved):
+            if self.remembers_views and (kind.graph_safe or kind is COPY_OUT) and not moved:
                 return self.remembered(view, home)
             self.dtypes.add(view.dtype)
             offset = self.shifted(home, view.offset, view.dtype.itemsize)

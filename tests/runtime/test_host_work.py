@@ -7,6 +7,7 @@ import re
 from collections import Counter
 
 import torch
+from planning import cuda_graphs_for_small_models
 from torch import nn
 
 import memopt
@@ -50,12 +51,13 @@ def test_gradients_reach_their_parameters_without_a_copy(device):
 def test_views_of_the_arena_are_made_once_for_an_address(device, monkeypatch):
     memory = torch.empty(1 << 20, dtype=torch.uint8, device=device)
     monkeypatch.setattr(arena, "lease", lambda *_: memory)
+    monkeypatch.setattr("memopt.runtime.cuda_graphs.CudaGraphs.find", lambda *_: None)
     layers = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(9))).to(device)
     x = torch.randn(16, 8, device=device)
-    with torch.inference_mode():
+    with torch.inference_mode(), cuda_graphs_for_small_models():
         expected = layers(x)
         memopt.optimize(layers)(x)
-    with torch.no_grad():
+    with torch.no_grad(), cuda_graphs_for_small_models():
         torch.testing.assert_close(layers(x), expected)
         calls = calls_in(lambda: layers(x))
     assert calls["mm"] == 9 and calls["as_strided"] <= 9 + 2  # the weights', and the output's
