@@ -1,6 +1,7 @@
 """One optimized model: its options, and what happens in each of its calls."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import weakref
@@ -186,7 +187,9 @@ class Manager:
             policy = policy._replace(host_bytes=cap.host_room(), cap=cap.nbytes)
         if device not in self._machines:
             triton, offload = options.uses_triton(device), bool(options.host_bytes or cap)
-            self._machines[device] = machine_in_hand(device, triton, self.may_run, offload)
+            machine = machine_in_hand(device, triton, self.may_run, offload)
+            # A cap may stop the allocator from splitting its blocks.
+            self._machines[device] = dataclasses.replace(machine, lends=False) if cap else machine
         report = functools.partial(_count_if_alive, weakref.proxy(self.ledger), graph.where)
         return Runner(graph, programs, policy, self._machines[device], report, cap)
 

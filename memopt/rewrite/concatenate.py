@@ -18,6 +18,7 @@ from .merge import merge
 from .products.section import with_nest
 
 _SMALLEST = 1 << 20  # bytes of a buffer
+_WORTH_A_SEARCH = 0.01  # of the bytes that a program writes
 _NEAR = 4  # times a buffer's bytes: it is made early only if no more is written meanwhile
 
 
@@ -47,7 +48,9 @@ def with_concatenation_in_place(program: Program, kept: Collection[Storage]) -> 
 
     wanted = {*kept, *(view.storage for view in program.outputs)}
     ops = rewritten(list(map(with_new_body, program.ops)), wanted)
-    if not pieced:
+    written = (s for op in program.ops for each in op.body or [op] for s in each.writes)
+    spared = sum(op.writes[0].nbytes for op in (*pieced.values(), *slices))
+    if spared <= _WORTH_A_SEARCH * sum(each.nbytes for each in written if not each.window):
         return program
     return dataclasses.replace(program, ops=ops, pieced=pieced, slices=tuple(slices))
 

@@ -36,8 +36,7 @@ def lay_out(
     saved_outside = not (whole or pooled)
     spans = ((t.start, t.stop, t.size) for t in schedule.lifetimes if not t.overwrites)
     alive = int(live_bytes(spans, len(schedule.instructions)).max())
-    # A cap may stop the allocator from splitting its blocks.
-    lends = machine.card and machine.lends and whole and not policy.cap
+    lends = machine.card and machine.lends and whole
     least_loan = math.inf
     if lends and not schedule.program.symbolic:  # at other sizes, workspaces are not known
         floor, share = _TIGHT_LOANS if tightly else _LOANS
