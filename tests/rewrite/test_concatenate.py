@@ -171,7 +171,7 @@ def test_products_read_the_slices(device, monkeypatch):
         *layers, x = layers_and_x
         parts = [x.sin()]
         for layer in layers:
-            parts.append(layer(torch.cat(parts, 1).sin()))
+            parts.append(layer(torch.cat(parts, 1).square()))
         return torch.cat(parts, 1).cos()
 
     model = (
