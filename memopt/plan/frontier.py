@@ -81,7 +81,7 @@ class Frontier:
             yield point
             if point.peak < _CRAMPED * largest:
                 tiled = self._with_axis()
-                beside = search.frontier(tiled, start=point.drops) if tiled else iter(())
+                beside = search.tiled_frontier(tiled, point.drops) if tiled else iter(())
                 yield from _fastest_first(points, beside)
 
     def _tiled_in_stages(self, plain: Point) -> Iterator[Point]:

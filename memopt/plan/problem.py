@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -58,6 +59,7 @@ class Problem:
     lookahead: int = 0
     axis: Axis | None = None  # if runs of its schedule may be tiled
     tiled_to: int = 0  # bytes: then a peak that is low enough
+    tiling_share: float = math.inf  # and the most time that the loops may add, as a share
     _sizes: dict[Storage, int] = field(default_factory=dict)
 
     def droppable(self, storage: Storage) -> bool:

@@ -30,6 +30,7 @@ _STRIDE = 0.02  # of the peak, aimed for in a round
 _FAR, _LONG_STRIDE = 1.5, 0.25  # the same, while the peak is so many times a cap
 _PATIENCE = 10  # rounds without a new best before going back to the best
 _RETREATS = 12
+_TILING = ((0.01, 1), (0.03, 1), (math.inf, _RETREATS))  # shares of the time, and retreats
 _SMALLEST_PARKED = 1 << 20
 _NEGLIGIBLE = 1 / 20000  # of the first peak: not worth dropping
 
@@ -82,6 +83,7 @@ def frontier(
     save_least: bool = False,
     slowdown: float = SLOWEST,
     start: frozenset[Drop] = frozenset(),
+    most_retreats: int = _RETREATS,
 ) -> Iterator[Point]:
     """With `save_least`, what forward leaves comes before the peak, as other graphs follow."""
     drops = required_drops(problem) | start
@@ -111,7 +113,7 @@ def frontier(
             moves += chosen
             drops = drops.union(*(move.drops for move in chosen))
             timeline = simulate(problem, drops)
-        elif moves and retreats < _RETREATS / coarseness:
+        elif moves and retreats < most_retreats / coarseness:
             to_blame = [move for move in moves if first <= move.recomputed_at <= last] or moves[:1]
             barred.update(move.drops[0] for move in to_blame)
             drops, timeline, moves, stalled = best_drops, best_timeline, [], 0
@@ -121,6 +123,15 @@ def frontier(
             moves, stalled = [], 0
         else:
             return
+
+
+def tiled_frontier(problem: Problem, start: frozenset[Drop]) -> Iterator[Point]:
+    """Loops get more time only once dropping is stuck, as one drop often does the work of many."""
+    for share, retreats in _TILING:
+        rationed = dataclasses.replace(problem, tiling_share=share)
+        for point in frontier(rationed, start=start, most_retreats=retreats):
+            start = point.drops
+            yield point._replace(problem=dataclasses.replace(problem, tiled_to=point.peak))
 
 
 def _with_hidden_copies(timeline: Timeline, drops: frozenset[Drop]) -> Parking:

@@ -25,6 +25,7 @@ _LONGEST = 64  # slots in a loop
 _ASIDE = 1 / 8  # of the largest tensor: the most that an op which steps aside may allocate
 _GAIN = 0.02  # of the memory in use: a smaller one is not worth a loop, or more tiles
 _HEADROOM = 0.9  # of the peak: what the search sees is tiled down to this
+_RAISED = 1.03  # the level, again and again, while its loops take too long
 _TILE_LAUNCHES = 2  # a further tile of an op costs the card as much as so many empty kernels
 
 
@@ -50,7 +51,7 @@ class _Run(NamedTuple):
 
 
 class TiledTimeline(Timeline):
-    """Its `memory` is tiled further down than `loops` has it, to show where only dropping helps."""
+    """Its `memory` may be tiled further down than by `loops`, to show where only dropping helps."""
 
     def __init__(self, problem: Problem, slots: Sequence[Slot]) -> None:
         assert problem.axis is not None
@@ -69,11 +70,15 @@ class TiledTimeline(Timeline):
         self.earliest = self._earliest_starts()
         self._run = functools.cache(self._measure)
 
-        deep, self.memory = self._covered(problem.tiled_to)
-        self.loops, memory = self._covered(self.peak)
-        if memory.max() > self.peak:
-            self.loops = deep
-        self.edges = {t: (each.first, each.last) for each in deep for t in _span(each)}
+        shown, self.memory = self._covered(problem.tiled_to)
+        self.loops, memory = self._covered(level := self.peak)
+        if memory.max() > level:
+            self.loops = shown
+        while sum(map(self._seconds, self.loops)) > problem.tiling_share * self.seconds:
+            level = int(level * _RAISED) + 1
+            self.loops, self.memory = self._covered(level)
+            shown = self.loops
+        self.edges = {t: (each.first, each.last) for each in shown for t in _span(each)}
         ops = [slot.op for slot in self.slots]
         launches = sum(each.launches for each in self.loops)
         working = sum(map(self._seconds, self.loops))
