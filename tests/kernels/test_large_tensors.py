@@ -43,3 +43,14 @@ def test_every_kernel_family(device):
     for ours, theirs in zip(got, expected):
         assert (ours.float() - theirs.float()).norm() < 0.02 * theirs.float().norm()
     assert_planned(model)
+
+
+def test_max_pool_channels_first(device):
+    sample = torch.randn(1, 64, 128, 128, device=device, dtype=torch.bfloat16, requires_grad=True)
+    expected = F.max_pool2d(sample, 3, 2, 1)
+    (expected_slope,) = torch.autograd.grad(expected, sample, torch.ones_like(expected))
+    x = sample.detach().repeat(REPEATS, 1, 1, 1).requires_grad_()
+    got = (model := memopt.optimize(nn.MaxPool2d(3, 2, 1)))(x)
+    (slope,) = torch.autograd.grad(got, x, torch.ones_like(got))
+    assert got[-1:].equal(expected) and slope[-1:].equal(expected_slope)
+    assert_planned(model)
