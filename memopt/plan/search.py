@@ -30,7 +30,8 @@ _STRIDE = 0.02  # of the peak, aimed for in a round
 _FAR, _LONG_STRIDE = 1.5, 0.25  # the same, while the peak is so many times a cap
 _PATIENCE = 10  # rounds without a new best before going back to the best
 _RETREATS = 12
-_TILING = ((0.01, 1), (0.03, 1), (math.inf, _RETREATS))  # shares of the time, and retreats
+_TILING = ((0.01, 1), (0.03, 1), (math.inf, 4))  # shares of the time, and retreats
+_STALE = 1.03  # times a tidied point's seconds
 _SMALLEST_PARKED = 1 << 20
 _NEGLIGIBLE = 1 / 20000  # of the first peak: not worth dropping
 
@@ -126,12 +127,24 @@ def frontier(
 
 
 def tiled_frontier(problem: Problem, start: frozenset[Drop]) -> Iterator[Point]:
-    """Loops get more time only once dropping is stuck, as one drop often does the work of many."""
+    """Loops get more time only once dropping is stuck, as one drop often does the work of many.
+
+    Among a few large tensors, a drop that was cheap can become dear when its sources go too. So
+    now and then the search takes back those that it no longer needs, and goes on from there.
+    """
+    lowest, tidied = math.inf, 0.0
     for share, retreats in _TILING:
         rationed = dataclasses.replace(problem, tiling_share=share)
-        for point in frontier(rationed, start=start, most_retreats=retreats):
-            start = point.drops
-            yield point._replace(problem=dataclasses.replace(problem, tiled_to=point.peak))
+        points = frontier(rationed, start=start, most_retreats=retreats)
+        while point := next((each for each in points if each.peak < lowest), None):
+            point = point._replace(problem=dataclasses.replace(problem, tiled_to=point.peak))
+            lowest, start, tidied = point.peak, point.drops, tidied or point.seconds
+            if point.seconds > _STALE * tidied:
+                start = relax(point.problem, start)
+                tidied = simulate(point.problem, start).seconds
+                point = point._replace(drops=start, seconds=tidied)
+                points = frontier(rationed, start=start, most_retreats=retreats)
+            yield point
 
 
 def _with_hidden_copies(timeline: Timeline, drops: frozenset[Drop]) -> Parking:
