@@ -70,6 +70,7 @@ class Frontier:
         copies = problem.lookahead or problem.parking.room
         if not (self.axis_of and self.whole) or copies or problem.program.symbolic:
             return None
+        assert not problem.program.pieced, "a loop cannot tell when such a buffer is complete"
         axis = self.axis_of(problem.program)
         return dataclasses.replace(problem, axis=axis) if axis.most_tiles > 1 else None
 
