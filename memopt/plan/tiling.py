@@ -68,7 +68,7 @@ class TiledTimeline(Timeline):
         spans = ((life.start + 1, _end(life) + 1, life.size) for life in self.lives)
         self.entering = live_bytes(spans, len(self.slots) + 1).tolist()
         self.earliest = self._earliest_starts()
-        self._run = functools.cache(self._measure)
+        self._runs: dict[tuple[int, int], _Run | None] = {}
 
         shown, self.memory = self._covered(problem.tiled_to)
         self.loops, memory = self._covered(level := self.peak)
@@ -111,6 +111,11 @@ class TiledTimeline(Timeline):
 
     def _in_tiles(self, life: Life, uses: Sequence[int]) -> bool:
         return all(life.storage in self.along[use] for use in uses)
+
+    def _run(self, first: int, last: int) -> _Run | None:
+        if (first, last) not in self._runs:
+            self._runs[first, last] = self._measure(first, last)
+        return self._runs[first, last]
 
     def _measure(self, first: int, last: int) -> _Run | None:
         """None if a result cannot be filled in tile by tile."""
