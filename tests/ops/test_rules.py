@@ -250,7 +250,7 @@ def test_convolution_of_volumes(device, channels, options):
     x = torch.randn(1 + channels % 4, channels, 6, 7, 10, device=device, dtype=dtype)
     ours = assert_matches_eager(model[:1].to(x), x)
     steps = memopt.status(ours).plans[-1].schedule.instructions
-    assert sum(step.op.kind.run is convolution.weight_gradient for step in steps) == 1
+    assert all(len(step.op.results) <= 1 for step in steps)  # ATen's backward has three
     model[0].bias = None  # the norm would leave only noise of its gradient
     assert_matches_eager(model.to(x), x)
 
