@@ -55,7 +55,9 @@ class Frontier:
             searches = [
                 search.frontier(each, trains and not self.whole, slowdown) for each in forms
             ]
-            if trains and forms and forms[0] is self.problem:
+            # Where a head dwarfs the rest, its own loop does better than any run of the schedule.
+            has_loops = any(op.body for each in forms for op in each.ops)
+            if trains and forms and forms[0] is self.problem and not has_loops:
                 searches[0] = self._joined_by_tiling(searches[0])
             for point in _fastest_first(*searches):
                 if self._points and point.seconds > search.SLOWEST * self._points[0].seconds:

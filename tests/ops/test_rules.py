@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import memopt
-from memopt.ops import convolution
 from memopt.ops.matmul import product_in_parts
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

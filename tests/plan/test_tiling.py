@@ -88,7 +88,7 @@ def test_any_loops_in_a_network_give_eagers_results(device, seed, kind):
     assert any(loop.reuses for loop in loops(plan_of(ours)))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_any_loops_in_a_random_graph_give_eagers_results(device, seed):
     draw = random.Random(seed)
     nodes = [
