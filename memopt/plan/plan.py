@@ -30,7 +30,6 @@ class Plan:
     alignment: int
     order: tuple[tuple[int, int], ...]  # with symbolic sizes: pairs of a lower and an upper buffer
     loans: Mapping[int, tuple[range, ...]]  # by instruction: the arena's bytes that it allocates in
-    accumulates: bool  # whether it is for a step that adds to earlier gradients
 
     def without_outputs(self) -> "Plan":
         """The same plan, with the peak of a caller who keeps only the loss."""

@@ -32,7 +32,6 @@ class _Shelf:
         self.frees = -1  # how often memory had been given back to the device, when last leased
         self.lenders: set[int] = set()  # the sizes of those that it has had
         self.splits = True  # whether the allocator cuts blocks as it does by default
-        self.apart = functools.cache(lambda: new_stream(device))  # for what outlasts a call
         self._fence = torch.cuda.Event()
 
     def fit_closely(self, nbytes: int) -> None:
@@ -137,18 +136,6 @@ def lend(
 
 def _must_not_lend() -> bool:
     return whole_blocks.are_kept() or torch.cuda.is_current_stream_capturing()
-
-
-def set_apart(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The first of a sum stays through later calls, and would split the blocks that they need."""
-    if not (gradient.is_cuda and weight.is_leaf) or weight.grad is not None or _must_not_lend():
-        return gradient
-    if not (shelf := _shelf(gradient.device)).usable:
-        return gradient
-    with torch.cuda.stream(shelf.apart()):
-        home = torch.empty(0, dtype=gradient.dtype, device=gradient.device)
-        memory = torch.UntypedStorage(gradient.untyped_storage().nbytes(), device=gradient.device)
-    return home.set_(memory, 0, gradient.shape, gradient.stride()).copy_(gradient)
 
 
 def _reserve(blocks: Sequence[int], arena_bytes: int, device: torch.device) -> None:

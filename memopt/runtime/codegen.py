@@ -33,7 +33,6 @@ class Writer(InstructionWriter):
         self.names |= {
             "lease": arena.lease,
             "lend": arena.lend,
-            "set_apart": arena.set_apart,
             "raw_stream": compat.cuda.raw_stream,
             "device": self.device,
         }

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import compat
-from ..ir import Form, Instruction, Lifetime, Op, Storage, View, hint, varies
+from ..ir import Form, Instruction, Lifetime, Op, Storage, View, varies
 from ..ir import strides as layouts
 from ..ir.formulas import Formulas
 from ..kernels import launch
 from ..ops.housekeeping import COPY_OUT
-from ..plan.layout.loans import SMALL_REQUEST
 from ..plan.plan import Plan
 from .arena_views import ArenaViews
 
@@ -273,14 +272,6 @@ class InstructionWriter:
                 return f"({tensor}, {tensor} := None)[0]"
         return f"{tensor}.detach()"
 
-    def delivered(self, op: Op, now: int) -> str:
-        program, view = self.plan.schedule.program, op.args[0]
-        gradient, (is_input, at) = self.unshared(view, now), program.receivers[op.receiver]
-        sums = self.plan.accumulates and self.plan.blocks and not program.streamed
-        weight = is_input and program.inputs[at].storage in program.parameters
-        large = SMALL_REQUEST < view.storage.nbytes == hint(view.nbytes)
-        return f"set_apart({gradient}, given[{at}])" if sums and weight and large else gradient
-
     def write(self, now: int) -> None:
         self.current = self.plan.schedule.instructions[now]
         op = self.current.op
@@ -299,7 +290,7 @@ class InstructionWriter:
         elif op.form is Form.ALLOCATES:
             self.allocating_call(now)
         elif op.form is Form.DELIVERS:
-            self.lines.append(f"yield {op.receiver}, {self.delivered(op, now)}")
+            self.lines.append(f"yield {op.receiver}, {self.unshared(op.args[0], now)}")
         else:
             self.allocate()
             if op.form is Form.FILLS:

@@ -15,10 +15,12 @@ from torch import nn
 
 import memopt
 from memopt import compat
-from memopt.ir import Form
+from memopt.ir import Form, Lifetime, live_bytes
 from memopt.plan.layout import peak
+from memopt.plan.layout.arena import _after_spilling
 from memopt.plan.layout.loans import GUARD
 from memopt.plan.layout.reserve import _Allocator
+from memopt.plan.layout.sharing import Chain
 from memopt.plan.verify import InvalidPlan, verify
 from memopt.runtime import arena, lending
 
@@ -126,6 +128,21 @@ def test_borrowing_calls_give_eagers_numbers(device, monkeypatch, shape, sharing
     for wrong in everything, holes * 2:
         with pytest.raises(InvalidPlan):
             verify(dataclasses.replace(plan, loans={**plan.loans, now: wrong}))
+
+
+def test_long_lives_make_room_for_gradients():
+    """As in a transformer: each layer's input dies in backward just as its gradient arrives."""
+    layers, steps = 8, 64
+    saved = [(layer, steps - 4 * layer, 10) for layer in range(layers)]
+    passing = [(now, now + 2, 45) for now in range(steps - 4 * layers, steps, 4)]
+    gradients = [(stop, steps + 4, 10) for _, stop, _ in saved]
+    chains = [
+        Chain((Lifetime(None, size, start, stop, None, "", True),), size)
+        for start, stop, size in saved + passing
+    ]
+    total = live_bytes(saved + passing + gradients, steps + 4)
+    staying = _after_spilling(chains, 0 * total, total, most=1)
+    assert staying == chains[layers:]
 
 
 MODELS = {

@@ -87,17 +87,14 @@ def _after_spilling(
     all_inside = lent + live_bytes(zip(starts, stops, sizes), len(total))
     least = float((total - all_inside).max())
 
-    def staying(target: float, room: float) -> np.ndarray | None:
-        """For a peak of `target`, of which `room` is outside."""
+    def staying(target: float, room: float, lengths: np.ndarray) -> np.ndarray | None:
+        """For a peak of `target`, of which `room` is outside. The least `lengths` leave first."""
         inside, stays = all_inside.copy(), np.ones(len(chains), dtype=bool)
         tried = tiny.copy()
         while (excess := inside.max() - (target - room)) > 0:
             now = inside.argmax()
             alive = np.flatnonzero(~tried & (starts <= now) & (now < stops))
-            # Short lives first: the allocator can reuse their memory for workspaces.
-            for index in alive[
-                np.lexsort((stops[alive] - starts[alive], sizes[alive] < excess / 16))
-            ]:
+            for index in alive[np.lexsort((lengths[alive], sizes[alive] < excess / 16))]:
                 span, tried[index] = slice(starts[index], stops[index]), True
                 if (total[span] - inside[span]).max() + sizes[index] <= room:
                     inside[span] -= sizes[index]
@@ -109,11 +106,15 @@ def _after_spilling(
                 return None
         return stays
 
+    # The allocator can reuse the memory of short lives for workspaces. Where those are lent, long
+    # ones make room for the gradients one by one.
     unlimited = math.isinf(most)
+    orders = [stops - starts] if unlimited else [starts - stops, stops - starts]
     for share in (_TOLERATED_WASTE, *(() if unlimited else _SETTLING_FOR)):
         target, room = share * total.max(), least
         while room < target and room <= least + most:
-            if (stays := staying(target, room)) is not None:
-                return [chain for chain, stay in zip(chains, stays) if stay]
+            for lengths in orders:
+                if (stays := staying(target, room, lengths)) is not None:
+                    return [chain for chain, stay in zip(chains, stays) if stay]
             room += max(0.1 * room, 0.02 * target)
     return [chain for chain, stay in zip(chains, tiny) if stay] if unlimited else chains

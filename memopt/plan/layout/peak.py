@@ -107,7 +107,6 @@ def with_peak(problem: Problem, schedule: Schedule, layout: Layout, eager: int, 
         alignment=problem.costs.roofline.alignment,
         order=stacking_order(layout.buffers) if schedule.program.symbolic else (),
         loans=layout.loans,
-        accumulates=bool(problem.accumulated),
     )
 
 
