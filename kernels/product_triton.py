@@ -14,8 +14,16 @@ import torch
 from . import product_tiling
 from .loop import Loop
 from .loop_triton import MOMENTS, TYPES, Writer
+from .product_tiling import Walk
 from .support import interpreting
 from .tiling import ceil_div
+
+_OVER_TILES = {
+    Walk.STEPS: "num_stages=1",
+    Walk.FLAT: "flatten=True",
+    Walk.WHOLE: "num_stages={}",
+    Walk.LEAN: "",  # by default Triton fetches only a product's factors ahead, in three stages
+}
 
 
 def _repeated(name: str, start: str, stop: str, step: str, how: str, body: list[str]) -> list[str]:
@@ -36,8 +44,8 @@ class _Piece(NamedTuple):
 
 
 class ProductWriter(Writer):
-    def __init__(self, loop: Loop, blocks: product_tiling.Blocks | None = None) -> None:
-        self.blocks = blocks or product_tiling.choose(loop)
+    def __init__(self, loop: Loop) -> None:
+        self.blocks = product_tiling.choose(loop)
         super().__init__(loop)
 
     def lay_out(self) -> None:
@@ -50,10 +58,10 @@ class ProductWriter(Writer):
         loop, height = self.loop, self.tile.rows
         self.enter_program()
         enter_tile, body, made = self.enter_tile(), list[str](), set(loop.deep)
-        # Values come as late as they can, as what waits for a product takes its registers.
-        early = set[int]() if self.blocks.late else set(range(len(loop.values)))
-        loads = [at for at in sorted(early - made) if loop.values[at].op == "load"]
-        whole = [at for at in loads if all(self.extent(loop.values[at].detail))]
+        # Other values come after the products, as what waits for one takes its registers.
+        loads = (at for at, value in enumerate(loop.values) if value.op == "load")
+        early = loads if self.blocks.walk is Walk.LEAN else ()
+        whole = [at for at in early if all(self.extent(loop.values[at].detail))]
         for index in [*whole, *sorted(loop.needed_for(loop.products)), *range(len(loop.values))]:
             if index not in made:
                 made.add(index)
@@ -66,9 +74,7 @@ class ProductWriter(Writer):
             return [*self.before, f"top = split * {height}", *body]
         walkers = self.scalar(self.walkers)
         self.before.append(f"last = tl.where(split < {walkers}, {self.row_count()}, 0)")
-        how = ["num_stages=1", f"num_stages={self.blocks.stages}", "flatten=True", ""][
-            self.blocks.walk
-        ]
+        how = _OVER_TILES[self.blocks.walk].format(self.blocks.stages)
         walk = _repeated("top", f"split * {height}", "last", f"{walkers} * {height}", how, body)
         return self.before + start + walk + finish
 
@@ -77,11 +83,7 @@ class ProductWriter(Writer):
 
     def product(self, index: int) -> list[str]:
         (height, width, _), shape = self.tile, self.loop.values[index].detail
-        step, depth, runs = (
-            product_tiling.depth_step(shape, self.blocks),
-            shape[-1],
-            math.prod(shape[:-1]),
-        )
+        step, depth, runs = product_tiling.depth_step(shape), shape[-1], math.prod(shape[:-1])
         sizes = [width, height] if self.blocks.swapped else [height, width]
         lines = [f"total{index} = tl.zeros({sizes}, tl.float32)"]
         if self.blocks.unrolled:  # and the second factor stays in shared memory for all tiles
@@ -154,33 +156,31 @@ class ProductWriter(Writer):
         return [*lines, f"total{index} = tl.dot({factors}, total{index})"]
 
     def reductions(self) -> tuple[list[str], list[str], list[str]]:
-        """Each tile is reduced at once, as totals of a whole tile would not fit the registers."""
-        stores = [store for store in self.loop.stores if store.kind != "value"]
-        if not stores:
+        """Swapped, each tile is summed down its rows at once, which saves many registers."""
+        if not (stores := [store for store in self.loop.stores if store.kind != "value"]):
             return [], [], []
         height, width, _ = self.tile
         zeros = f"tl.zeros([1, {width}], tl.float32)"
 
-        def down(value: str) -> str:
+        def masked(value: str) -> str:
             spread = f"tl.broadcast_to({value}, [{height}, {width}])"
-            whole = f"tl.where(rmask, {spread}, 0.0)" if self.rows % height else spread
-            return f"tl.sum({whole}, 0)[None, :]"
+            return f"tl.where(rmask, {spread}, 0.0)" if self.rows % height else spread
+
+        def down(value: str) -> str:
+            return f"tl.sum({masked(value)}, 0)[None, :]"
 
         finish: list[str] = []
         start = ["count = tl.zeros([], tl.float32)"]
         more = f"tl.minimum(last - top, {height}).to(tl.float32)"
         accumulate = [f"more = {more}", "count += more"]
         for v in sorted({store.value for store in stores if store.kind == "sum"}):
-            if self.blocks.keep:
+            if self.blocks.swapped:
+                start.append(f"sum{v} = {zeros}")
+                accumulate.append(f"sum{v} += {down(f'v{v}')}")
+            else:
                 start.append(f"all{v} = tl.zeros([{height}, {width}], tl.float32)")
-                accumulate.append(
-                    f"all{v} += "
-                    + (f"tl.where(rmask, v{v}, 0.0)" if self.rows % height else f"v{v}")
-                )
+                accumulate.append(f"all{v} += {masked(f'v{v}')}")
                 finish.append(f"sum{v} = tl.sum(all{v}, 0)[None, :]")
-                continue
-            start.append(f"sum{v} = {zeros}")
-            accumulate.append(f"sum{v} += {down(f'v{v}')}")
         for v in sorted({store.value for store in stores if store.kind in MOMENTS}):
             start += [f"mean{v} = {zeros}", f"m2{v} = {zeros}"]
             accumulate += [

@@ -7,11 +7,10 @@ import math
 from collections.abc import Sequence
 
 from ..ir import Form, Op, Storage, hint
-from ..kernels import product_tiling
+from ..kernels import product_work
 from .machine import Machine
 
-_TRITON_SHARE = 0.8  # of cuBLAS's speed, in the products of our own loops
-_INSTRUCTION = 24  # the tensor cores' flops that take as long
+_DOUBT = 1.05  # our own product must be clearly faster than the library's
 
 
 class Costs:
@@ -61,7 +60,7 @@ class Costs:
         if kind.link_bytes is not None:
             return roof.overhead + kind.link_bytes(op) / roof.link_bytes_per_second
         if op.nest.products:
-            return self._with_products(product_tiling.work(kind.run(op)[0].loop))
+            return self._with_products(product_work.work(kind.run(op)[0].loop))
         moved = sum(min(view.nbytes, view.storage.nbytes) for view in op.operands)
         if op.form is Form.LOOP:
             moved = _moved_by_loop(op)
@@ -73,10 +72,10 @@ class Costs:
             moving = 1.75 * moving + 4 * kind.slices * roof.overhead
         return 2 * roof.overhead + max(moving, computing) + 0.25 * min(moving, computing)
 
-    def _with_products(self, work: product_tiling.Work) -> float:
+    def _with_products(self, work: product_work.Work) -> float:
         roof = self.roofline
-        computing = (work.flops / _TRITON_SHARE + _INSTRUCTION * work.instructions) / roof.flops[2]
-        return 2 * roof.overhead + math.hypot(work.nbytes / roof.bytes_per_second, computing)
+        moving, computing = work.nbytes / roof.bytes_per_second, work.flops / roof.flops[2]
+        return 2 * roof.overhead + _DOUBT * (moving**4 + computing**4) ** 0.25
 
     def workspace(self, op: Op) -> int:
         if op not in self._workspace:

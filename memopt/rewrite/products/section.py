@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ...ir import Form, Nest, Op, Program, Storage
-from ...kernels.product_tiling import BRANCHING
+from ...kernels.product_tiling import is_feasible
 from ...ops.base.builder import Builder
 from ...ops.product_loops import Factors, emit
 
@@ -13,7 +13,7 @@ Seconds = Callable[[Op], float]
 Change = Mapping[int, Sequence[Op]]  # what takes the place of some ops
 
 _MARGIN = 1.125  # on bytes, for small operands beside the large ones
-_LEAST_GAIN = 6e-6  # seconds. Less is not worth another kernel to compile
+_LEAST_GAIN = 1e-5  # seconds. Less is not worth another kernel to compile
 
 
 def _whole(storage: Storage) -> Storage:
@@ -76,8 +76,7 @@ class Section:
         loops = (
             op.kind.run(op)[0].loop for ops in change.values() for op in ops if op.nest.products
         )
-        used = (value.op for loop in loops for value in loop.values)
-        return BRANCHING.isdisjoint(used) and self.gain(change) > _LEAST_GAIN
+        return self.gain(change) > _LEAST_GAIN and all(map(is_feasible, loops))
 
     def apply(self, change: Change, source: int) -> None:
         """Some of the arithmetic at `source` has moved to the other places."""
