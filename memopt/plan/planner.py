@@ -52,6 +52,7 @@ def plan_step(
     largest_trial = limit if limit and limit <= largest else math.inf
     plan = chosen(largest_trial, budget)
     if limit is not None and plan.peak_bytes > limit:
+        host_bytes *= not step.policy.is_resident_cap  # without copies, more can be tiled
         return chosen(math.inf, budget)
     choice = functools.partial(chosen, largest_trial)
     return replaying.with_cuda_graphs(step, plan, budget, machine, choice)
