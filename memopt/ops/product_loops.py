@@ -65,7 +65,10 @@ def _of_convolution(op: Op) -> Factors | None:
     columns = views.restride(result, (*pixels, outs), layouts.dense((*pixels, outs)))
     matrix = views.restride(weight, (*window, outs), (*layouts.dense(window), high * run))
     if weight.storage in op.writes:
-        if len(pixels) == 3 and _PARTS_SHARE * result.nbytes < 4 * pixels[0] * weight.numel > 1 << 20:
+        if (
+            len(pixels) == 3
+            and _PARTS_SHARE * result.nbytes < 4 * pixels[0] * weight.numel > 1 << 20
+        ):
             return None  # each image would have a float32 sum of its own
         return Factors(views.restride(image, window + pixels, within + steps), columns, matrix)
     return Factors(views.restride(image, pixels + window, steps + within), matrix, columns)

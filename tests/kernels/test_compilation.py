@@ -4,18 +4,21 @@ import os
 import pathlib
 import subprocess
 import sys
+from unittest import mock
 
 import torch
 from compare import Lambda
+from planning import plan_of, priced_as
 from torch import nn
 from torch.nn import functional as F
 
 import memopt
 from memopt.ir import Form
-from memopt.kernels import attention, fingerprint, launch
+from memopt.kernels import attention, fingerprint, launch, product_tiling
 from memopt.kernels.loop import MAX_ROW
 from memopt.kernels.loop_batch import LoopBatch
 from memopt.kernels.primitives import PRIMITIVES
+from memopt.plan.machine import Machine
 
 
 def everything(conv, norm, layer_norm, head, x, target):
@@ -82,6 +85,27 @@ def keep_wide_accesses_in_a_batch():
     assert "ld.global.v4" in text and "st.global.v4" in text and ".local" not in text
 
 
+def fit_every_walk_of_a_product_in_shared_memory():
+    from torchvision.models.resnet import Bottleneck
+
+    model = nn.Sequential(Bottleneck(256, 64), nn.Conv2d(256, 512, 1), Bottleneck(512, 128))
+    model += nn.Sequential(nn.Conv2d(512, 64, 1), nn.BatchNorm2d(64))
+    model = model.to(torch.bfloat16, memory_format=torch.channels_last)
+    x = torch.empty(64, 56, 56, 256, dtype=torch.bfloat16).permute(0, 3, 1, 2)
+    with priced_as("H100"), mock.patch.object(Machine, "fuses_products", True):
+        plan = plan_of(memopt.optimize(model, example_inputs=x, budget="9GiB"))
+    ops = (step.op for step in plan.schedule.instructions if step.op.nest.products)
+    kernels = {product_tiling.choose((k := op.kind.run(op)[0]).loop).walk: k for op in ops}
+    assert kernels.keys() == set(product_tiling.Walk)
+    for kernel in kernels.values():
+        compiled, blocks = (
+            launch.compile_for(kernel.launch(), 90),
+            product_tiling.choose(kernel.loop),
+        )
+        assert "wgmma" in compiled.asm["ptx"]
+        assert compiled.metadata.shared <= product_tiling.shared_bytes(kernel.loop, blocks)
+
+
 def test_kernels_compile():
     tests = pathlib.Path(__file__).parents[1]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -106,4 +130,5 @@ def test_a_smaller_batch_and_another_width_reuse_the_compiled_kernels():
 if __name__ == "__main__":
     compile_all()
     fit_the_widest_norm_in_a_consumer_card()
+    fit_every_walk_of_a_product_in_shared_memory()
     keep_wide_accesses_in_a_batch()
