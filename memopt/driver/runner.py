@@ -21,6 +21,7 @@ from ..plan.schedule import freeze
 from ..plan.step import GraphCall, Policy, Pruned, gradient_bytes
 from ..plan.verify import InvalidPlan
 from ..rewrite.concatenate import with_concatenation_in_place
+from ..rewrite.depthwise import with_depthwise_kernels
 from ..rewrite.patterns import for_tangents
 from ..rewrite.products import with_fused_products
 from ..rewrite.tile.axis import outer_axis
@@ -49,6 +50,8 @@ class Runner:
     ) -> None:
         self.graph, self.policy, self.machine = graph, policy, machine
         self.program, self.eager_program, results = programs
+        if machine.fuses_products:
+            self.program = with_depthwise_kernels(self.program)
         self.guards = Guards(self.program.symbols)
         self._results = formula(self.program.symbols, results)
         differentiable = tuple(view.shape for view in self.program.tangents.values())

@@ -62,6 +62,7 @@ class OpKind:
     slices: int = 1  # how many calls it stands for
     in_triton: Callable[[Op], bool] = lambda op: False
     flops: Callable[[Op], int] = lambda op: 0
+    instructions: Callable[[Op], int] = lambda op: 0  # of a kernel that its arithmetic bounds
     scratch: Callable[[Op], int] = lambda op: 0  # bytes of temporaries that it writes and reads
     workspace: Callable[[Op, Measured], int] = lambda op, measured: 0  # held outside Triton
     link_bytes: Callable[[Op], int] | None = None  # of a transfer: those that it waits for

@@ -10,6 +10,7 @@ from ..ir import Form, Op, Storage, hint
 from ..kernels import product_work
 from .machine import Machine
 
+_INSTRUCTION = 24  # the tensor cores' flops that take as long
 _DOUBT = 1.05  # our own product must be clearly faster than the library's
 
 
@@ -65,6 +66,8 @@ class Costs:
         if op.form is Form.LOOP:
             moved = _moved_by_loop(op)
         moving = (moved + 2 * kind.scratch(op)) / roof.bytes_per_second
+        if instructions := kind.instructions(op):
+            return roof.overhead + math.hypot(moving, _INSTRUCTION * instructions / roof.flops[2])
         if not (flops := kind.flops(op)):
             return roof.overhead + moving * (1 if op.form in (Form.LOOP, Form.KERNEL) else 1.5)
         computing = flops / roof.flops.get(op.operands[0].dtype.itemsize, roof.flops[8])

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 import memopt
 from memopt.ir import Form
 from memopt.kernels import attention, fingerprint, launch, product_tiling
+from memopt.kernels.depthwise import Convolve, Depthwise, Image, WeightGradient
 from memopt.kernels.loop import MAX_ROW
 from memopt.kernels.loop_batch import LoopBatch
 from memopt.kernels.primitives import PRIMITIVES
@@ -106,6 +108,17 @@ def fit_every_walk_of_a_product_in_shared_memory():
         assert compiled.metadata.shared <= product_tiling.shared_bytes(kernel.loop, blocks)
 
 
+def carry_every_value_of_a_depthwise_kernel():
+    """A variable that the compiler fails to carry round a loop stays zero, but only on a GPU."""
+    image = Image((128, 96, 56, 56), (56 * 56 * 96, 1, 56 * 96, 96))
+    of = Depthwise(image, image, 3, 1, torch.bfloat16)
+    for kernel in (Convolve(of), WeightGradient(of, 8)):
+        text = launch.compile_for(kernel.launch(), 90).asm["ptx"]
+        products = re.findall(r"fma\.rn\.f32\s+%\w+, (\S+), (\S+),", text)
+        assert products and all(factor.startswith("%") for pair in products for factor in pair)
+        assert "ld.global.b32" in text and "ld.global.b16" not in text and ".shared" not in text
+
+
 def test_kernels_compile():
     tests = pathlib.Path(__file__).parents[1]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -132,3 +145,4 @@ if __name__ == "__main__":
     fit_the_widest_norm_in_a_consumer_card()
     fit_every_walk_of_a_product_in_shared_memory()
     keep_wide_accesses_in_a_batch()
+    carry_every_value_of_a_depthwise_kernel()

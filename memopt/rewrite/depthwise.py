@@ -1,0 +1,38 @@
+"""Give depthwise convolutions to our own kernels. Rules cannot: they do not know the card."""
+
+import dataclasses
+
+from ..ir import Nest, Op, Program
+from ..ops import depthwise
+from ..ops.base.builder import Builder
+
+
+def with_depthwise_kernels(program: Program) -> Program:
+    """Which is the faster depends on the sizes, so symbolic ones stay with cuDNN."""
+    if program.symbolic:
+        return program
+    b, ops, changed = Builder(program.device), list[Op](), False
+    writers = {storage: op for op in program.ops for storage in op.writes}
+    for op in program.ops:
+        b.name, b.origin, b.backward = op.name, op.origin, op.backward
+        b.checkpointed, b.ops = op.checkpointed, []
+        if not depthwise.emit(b, op):
+            ops.append(op)
+            continue
+        first, *rest = b.ops
+        if (writer := writers.get(first.reads[0])) and program.mutated.isdisjoint(writer.reads):
+            first = _in_one_step(writer, first)
+        ops += [first, *rest]
+        changed = True
+    return dataclasses.replace(program, ops=tuple(ops)).without_unused() if changed else program
+
+
+def _in_one_step(writer: Op, copy: Op) -> Op:
+    """Weights that a loop casts or flips are put in the kernels' order as they are made."""
+    if len(writer.nest.statements) != 1 or len(copy.nest.statements) != 1:
+        return copy
+    (made,), (copied,) = writer.nest.statements, copy.nest.statements
+    alike = (writer.nest.shape, writer.backward) == (copy.nest.shape, copy.backward)
+    if not alike or copied.inputs != (made.out,) or made.reduce or made.product:
+        return copy
+    return copy.with_nest(Nest(copy.nest.shape, (made._replace(out=copied.out),)))
