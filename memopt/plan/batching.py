@@ -168,11 +168,12 @@ class _Batcher:
         return batches
 
     def _finishes_gradients(self, now: int) -> bool:
-        """Its results are only delivered, and it reads nothing that the caller can change."""
+        """Its results are only delivered, and it is the last to read some tensors of ours."""
         op, results = self.slots[now].op, self.writes[now]
         if not (results and all(life.role == "result" and len(life.uses) == 2 for life in results)):
             return False
-        own = len(self.reads[now]) == len(op.reads) and not any(t.role for t in self.reads[now])
+        spent = [life for life in self.reads[now] if life.uses[-1] == now and not life.role]
+        own = len(spent) == len(op.reads)
         return own and not any(self._pauses(self.slots[life.uses[1]].op) for life in results)
 
     def _run_late(self, now: int, then: int) -> bool:
