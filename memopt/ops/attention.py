@@ -4,13 +4,16 @@ import dataclasses
 import math
 from typing import Any
 
+import torch
 from torch import fx
 
 from .. import compat
+from ..errors import Unsupported
 from ..ir import Form, Measured, Op, OpKind, Place, Places, View, views_in
-from .base.builder import accumulator
+from .base.builder import Builder, accumulator
 from .base.kinds import measured_or, on_cuda
 from .base.library import ATEN, describe
+from .base.registry import rule
 
 
 def _argument(op: Op, name: str) -> Any:
@@ -99,3 +102,14 @@ describe(
     "_transformer_encoder_layer_fwd|_native_multi_head_attention",
     dataclasses.replace(ATEN, uses_cublas=True, workspace=_layer_workspace, access=_layer_access),
 )
+
+
+@rule(
+    torch.ops.aten._transformer_encoder_layer_fwd.default,
+    torch.ops.aten._native_multi_head_attention.default,
+)
+def fused_layer(b: Builder, node: fx.Node, source: View, *args: Any, **kwargs: Any) -> None:
+    """The CPU's autocast does not turn these off. It acts inside them, where no trace sees it."""
+    weight = next(view for view in views_in(args) if len(view.shape) == 2)
+    if weight.dtype != source.dtype:
+        raise Unsupported("PyTorch's fused transformer layer runs under the CPU's autocast")

@@ -18,6 +18,8 @@ from driver.twins import (
 from torch import nn
 from torch.nn import functional as F
 
+import memopt
+
 pytestmark = pytest.mark.settings(sharing="module_type")
 
 
@@ -117,3 +119,12 @@ def test_concurrent_inference_from_threads(pair):
         twins.check(scenario)
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_a_fused_transformer_layer_under_the_cpus_autocast_runs_eagerly():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.Sequential(nn.Linear(8, 8), layer).eval(), torch.randn(2, 3, 8)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        expected = model(x)
+        with pytest.warns(memopt.MemoptWarning, match="runs this eagerly"):
+            assert memopt.optimize(model)(x).equal(expected)
