@@ -48,7 +48,7 @@ class Candidates:
         problems = (each.problem for each in frontiers)
         gradients = np.array([0 if p.accumulated else gradient_bytes(p.program) for p in problems])
         self._later_gradients = gradients.sum() - gradients.cumsum()
-        self._plans: dict[tuple[tuple[int, ...], bool, bool], StepPlan] = {}
+        self._plans: dict[tuple[tuple[int, ...], bool, bool, bool], StepPlan] = {}
         self._joined: list[Candidate] = []
 
     def __iter__(self) -> Iterator[Candidate]:
@@ -90,13 +90,18 @@ class Candidates:
         """For each call, the most that the step can hold while it runs."""
         return saved.cumsum() - saved + peaks + self._later_gradients
 
-    def plan(self, candidate: Candidate, spill: bool, tight: bool = False) -> StepPlan:
-        """If `tight`, the card waits for copies that would otherwise raise the peak."""
+    def plan(
+        self, candidate: Candidate, spill: bool, tight: bool = False, loose: bool = False
+    ) -> StepPlan:
+        """If `tight`, the card waits for copies that would otherwise raise the peak.
+
+        If `loose`, nothing borrows, and spilling may leave the allocator any gaps.
+        """
         tight = tight and self.copies
-        if (key := (candidate.points, spill, tight)) not in self._plans:
+        if (key := (candidate.points, spill, tight, loose)) not in self._plans:
             sites = zip(self.frontiers, candidate.points, self.baseline.eager_peaks)
             plans = tuple(
-                each.plan(at, spill, tight, eager, self.fixed, self.allowance)
+                each.plan(at, spill, tight, eager, self.fixed, self.allowance, loose)
                 for each, at, eager in sites
             )
             held = {plan: (plan.peak_bytes, plan.saved_bytes()) for plan in set(plans)}

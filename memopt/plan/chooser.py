@@ -18,6 +18,8 @@ _ROUNDED_UP = 96 << 20  # about what the allocator adds to weights, state and sm
 # The allocator's work for a plan that does without much of its arena takes at most about this long.
 _LOOSE_SHARE, _LOOSE_SECONDS = 0.3, 0.15
 _STRIDE = 0.8  # of the bytes by which a packed plan missed the limit
+_MUCH_FASTER = 0.9
+_UNMODELLED = 96 << 20  # ViT-B on an H200 reserved 63 MiB more than the modelled waste
 _MORE_LAYOUTS = 6
 _SLOW_TO_PACK = 4000  # ops
 
@@ -30,7 +32,9 @@ def choose(candidates: Candidates, budget: Budget) -> StepPlan:
     if budget.frugal:
         return _leaving_room(candidates, budget.slowdown, limit) or _under_a_cap(candidates, limit)
     plan = nearest(candidates, limit)
-    return _with_its_waste(candidates, plan, limit) if budget.nbytes else plan
+    if budget.nbytes:
+        return _with_its_waste(candidates, plan, limit)
+    return _or_loose(candidates, plan, limit)
 
 
 def with_offload(plain: StepPlan, parking: Candidates, budget: Budget) -> StepPlan:
@@ -69,6 +73,19 @@ def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepP
     quick = _up_to(_worth_packing(candidates), slowest)
     smaller = (each for candidate in quick for each in _layouts_within(candidates, candidate, room))
     return min([plan, *itertools.islice(smaller, 2)], key=reserved)
+
+
+def _or_loose(candidates: Candidates, plan: StepPlan, limit: int) -> StepPlan:
+    """On a steep frontier, a much faster plan may fit with all the gaps that are allowed."""
+    if any(each.loans for each in plan.plans):
+        for candidate in _up_to(_worth_packing(candidates), _MUCH_FASTER * plan.seconds):
+            if candidate.peak + candidates.fixed <= limit:
+                loose = candidates.plan(candidate, spill=True, loose=True)
+                reserved = loose.peak_bytes + _waste(loose) + _UNMODELLED
+                bounded = loose.peak_bytes <= limit and reserved <= 1.1 * limit + (256 << 20)
+                if bounded and loose.seconds < plan.seconds:
+                    return loose
+    return plan
 
 
 def _within(candidates: Candidates, limit: int, tight: bool = False) -> StepPlan | None:

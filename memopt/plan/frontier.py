@@ -37,7 +37,7 @@ class Frontier:
         self._points: list[Point] = []
         self._drops: dict[int, frozenset[Drop]] = {}
         self._schedules: dict[tuple[int, bool, Allowance], tuple[Problem, Schedule]] = {}
-        self._plans: dict[tuple[int, bool, bool, int, int, Allowance], Plan] = {}
+        self._plans: dict[tuple[int, bool, bool, int, int, Allowance, bool], Plan] = {}
 
     def _searching(self, rounds: Iterator[Sequence[Problem]]) -> Iterator[Point]:
         """Of the searches that run side by side, the fastest point comes first."""
@@ -128,13 +128,14 @@ class Frontier:
         eager_peak: int,
         fixed: int,
         allowance: Allowance = NO_CUDA_GRAPHS,
+        loose: bool = False,
     ) -> Plan:
         """A point, packed. With `spill`, some tensors are left out of the arena to take turns."""
         allowance = allowance if self.problem.costs.machine.card else NO_CUDA_GRAPHS
-        if (key := (index, spill, tight, eager_peak, fixed, allowance)) not in self._plans:
+        if (key := (index, spill, tight, eager_peak, fixed, allowance, loose)) not in self._plans:
             problem, scheduled = self._scheduled(index, tight, allowance)
             self._plans[key] = lay_out(
-                problem, scheduled, self.policy, self.whole, spill, eager_peak, fixed
+                problem, scheduled, self.policy, self.whole, spill, loose, eager_peak, fixed
             )
         return self._plans[key]
 

@@ -16,6 +16,8 @@ from torch import nn
 import memopt
 from memopt import compat
 from memopt.ir import Form, Lifetime, live_bytes
+from memopt.plan import chooser
+from memopt.plan.candidates import Candidate
 from memopt.plan.layout import peak
 from memopt.plan.layout.arena import _after_spilling
 from memopt.plan.layout.loans import GUARD
@@ -143,6 +145,17 @@ def test_long_lives_make_room_for_gradients():
     total = live_bytes(saved + passing + gradients, steps + 4)
     staying = _after_spilling(chains, 0 * total, total, most=1)
     assert staying == chains[layers:]
+
+
+@pytest.mark.parametrize(("waste", "taken"), [(250, True), (300, False)])
+def test_a_much_faster_plan_may_have_all_the_gaps_that_are_allowed(waste, taken):
+    def step(seconds, **fields):
+        return mock.Mock(plans=[mock.Mock(**fields)], peak_bytes=980 * MIB, seconds=seconds)
+
+    slow, loose = step(8, loans={0: ()}), step(5, waste_bytes=waste * MIB)
+    found = mock.MagicMock(fixed=0, frontiers=[], plan=lambda *_, **__: loose)
+    found.__iter__.return_value = [Candidate((0,), 970 * MIB, 5)]
+    assert chooser._or_loose(found, slow, 1000 * MIB) is (loose if taken else slow)
 
 
 MODELS = {

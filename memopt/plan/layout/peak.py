@@ -27,6 +27,7 @@ def lay_out(
     policy: Policy,
     whole: bool,
     tightly: bool,
+    loose: bool,
     eager: int,
     fixed: int,
 ) -> Plan:
@@ -49,6 +50,8 @@ def lay_out(
     def is_sound(plan: Plan) -> bool:
         return plan.waste_bytes <= tolerated_waste(plan.peak_bytes)
 
+    if loose:
+        return spilling(math.inf, math.inf)
     if not tightly:
         return spilling(0)
     little = tolerated_waste(alive)
@@ -61,8 +64,8 @@ def lay_out(
         return next(filter(is_sound, [spilling(1)]), plan)
     if plan.peak_bytes - fixed < _CLOSE_ENOUGH * plan.used_bytes().max():
         return plan
-    loose = spilling(math.inf, math.inf)  # results that borrow cannot take turns with gradients
-    return loose if is_sound(loose) and loose.peak_bytes < 0.98 * plan.peak_bytes else plan
+    other = spilling(math.inf, math.inf)  # results that borrow cannot take turns with gradients
+    return other if is_sound(other) and other.peak_bytes < 0.98 * plan.peak_bytes else plan
 
 
 def with_peak(problem: Problem, schedule: Schedule, layout: Layout, eager: int, fixed: int) -> Plan:
