@@ -60,12 +60,15 @@ def lay_out(
         safer = () if is_sound(plan) or problem.cap else map(spilling, (little, 1))
         return next(filter(is_sound, safer), plan)
     plan = spilling(little)
-    if not is_sound(plan):
-        return next(filter(is_sound, [spilling(1)]), plan)
-    if plan.peak_bytes - fixed < _CLOSE_ENOUGH * plan.used_bytes().max():
+    if is_sound(plan) and plan.peak_bytes - fixed < _CLOSE_ENOUGH * plan.used_bytes().max():
         return plan
     other = spilling(math.inf, math.inf)  # results that borrow cannot take turns with gradients
-    return other if is_sound(other) and other.peak_bytes < 0.98 * plan.peak_bytes else plan
+    if is_sound(plan):
+        return other if is_sound(other) and other.peak_bytes < 0.98 * plan.peak_bytes else plan
+    if is_sound(other):
+        return other
+    least = min(other, plan, key=lambda each: each.peak_bytes + each.waste_bytes)
+    return next(filter(is_sound, [spilling(1)]), least)
 
 
 def with_peak(problem: Problem, schedule: Schedule, layout: Layout, eager: int, fixed: int) -> Plan:
