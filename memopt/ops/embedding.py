@@ -1,7 +1,13 @@
 """Embeddings stay with ATen. Each token's row depends on that token alone."""
 
-from ..ir import Form, Op, OpKind, Place, Places, View
-from .base.library import describe
+import dataclasses
+
+from ..ir import Form, Measured, Op, OpKind, Place, Places, View
+from .base.builder import accumulator
+from .base.kinds import on_cuda
+from .base.library import ATEN, describe
+
+_TOKENS_A_THREAD = 10
 
 
 def _access(op: Op, operand: View, place: Place) -> Places:
@@ -9,4 +15,12 @@ def _access(op: Op, operand: View, place: Place) -> Places:
     return {tokens: place, rows: place}
 
 
+def _partial_sums(op: Op, measured: Measured) -> int:
+    """A card sums each row's gradient in parts, and takes room for as many as there could be."""
+    slope, tokens, rows = op.args[:3]
+    parts = tokens.numel // _TOKENS_A_THREAD + min(tokens.numel, rows)
+    return parts * slope.shape[-1] * accumulator(slope.dtype).itemsize * on_cuda(op)
+
+
+describe("embedding_dense_backward", dataclasses.replace(ATEN, workspace=_partial_sums))
 describe("embedding", OpKind(Form.ALLOCATES, access=_access))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from networks import network
 from planning import plan_of, priced_as
+from torch import nn
 
 import memopt
 from memopt.plan.machine import Machine
@@ -40,3 +41,9 @@ def test_the_card_in_hand_is_priced_as_its_name_is(device):
     ours, named = found.roofline(), Machine.named(names[0][:4]).roofline()
     assert ours.bytes_per_second == pytest.approx(named.bytes_per_second, rel=0.01)
     assert ours.flops == pytest.approx(named.flops, rel=0.01)
+
+
+def test_a_cards_plan_counts_the_partial_sums_of_an_embeddings_gradient():
+    model, tokens = nn.Embedding(128256, 2048, dtype=torch.bfloat16, device="meta"), (1, 65536)
+    steps = memopt.profile(model, tokens, card="H100", budget="min").memopt.trace.steps
+    assert max(step.workspace for step in steps) >> 20 == 563  # as an H200 asked for
