@@ -77,14 +77,16 @@ def eager_peak(footprints: Sequence[Footprint]) -> int:
 def _holding_arguments(ops: tuple[Op, ...]) -> tuple[Op, ...]:
     """What is passed to a module stays alive until that call returns."""
     forward = [(at, op) for at, op in enumerate(ops) if not op.backward]
-    ends = {call: at for at, op in forward for call in op.origin.calls}
+    # Tracing puts the updates of buffers last, long after their modules have returned.
+    in_turn = ((at, op) for at, op in forward if not any(each.replaces for each in op.writes))
+    ends = {call: at for at, op in in_turn for call in op.origin.calls}
     made_in = {storage: op.origin.calls for _, op in forward for storage in op.writes}
     overwritten = {source for _, op in forward for _, source in op.reuses[:1]}
     held: dict[int, dict[Storage, None]] = {}
     for _, op in forward:
         for storage in op.reads:
             entered = [call for call in op.origin.calls if call not in made_in.get(storage, [call])]
-            if entered and storage not in overwritten:
+            if entered and entered[0] in ends and storage not in overwritten:
                 held.setdefault(ends[entered[0]], {})[storage] = None
     return tuple(
         dataclasses.replace(op, reads=tuple(dict.fromkeys([*op.reads, *held[at]])))

@@ -40,3 +40,20 @@ def test_it_is_within_a_tenth_on_the_cpu(forward):
     real = step_bytes(model, x)
     (plan,) = memopt.status(memopt.optimize(model, example_inputs=x)).plans
     assert plan.eager_peak_bytes == pytest.approx(real, rel=0.1)
+
+
+def test_a_module_with_buffers_lets_go_of_its_arguments_when_it_returns():
+    class Joined(nn.BatchNorm1d):
+        def forward(self, a, b):
+            return super().forward(a + b)
+
+    def forward(*norms_and_x):
+        *norms, x = norms_and_x
+        for norm in norms:
+            x = norm(x * 2, x * 3)
+        return x.sum()
+
+    model, x = Lambda(forward, *(Joined(64) for _ in range(12))), torch.randn(4096, 64)
+    real = step_bytes(model, x)
+    (plan,) = memopt.status(memopt.optimize(model, example_inputs=x)).plans
+    assert 0.8 * real < plan.eager_peak_bytes <= 1.01 * real
