@@ -57,7 +57,9 @@ def lay_out(
     little = tolerated_waste(alive)
     if math.isinf(least_loan):
         plan = spilling(math.inf)
-        safer = () if is_sound(plan) or problem.cap else map(spilling, (little, 1))
+        # Among several graphs the gaps serve the others too, where each arena would stay reserved.
+        settled = is_sound(plan) or problem.cap or not whole
+        safer = () if settled else map(spilling, (little, 1))
         return next(filter(is_sound, safer), plan)
     plan = spilling(little)
     if is_sound(plan) and plan.peak_bytes - fixed < _CLOSE_ENOUGH * plan.used_bytes().max():
