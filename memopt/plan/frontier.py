@@ -16,7 +16,6 @@ from .step import NO_CUDA_GRAPHS, Allowance, Axis, Policy
 from .timeline import Drop
 
 _INFERENCE_SLOWDOWN = 1.08  # beyond this, smaller slices of the batch beat recomputing
-_LAST_RESORT = 4  # times slower still, where weights stream: the alternative is an error
 _CRAMPED = 7  # times the largest tensor: below such a peak, it pays to tile runs of the schedule
 _FIRST_STAGED, _NEXT_STAGED = 0.5, 0.9  # of the plain peak, and of the one before
 
@@ -51,8 +50,7 @@ class Frontier:
 
     def _in_rounds(self, rounds: Iterator[Sequence[Problem]]) -> Iterator[Point]:
         trains = bool(self.problem.program.tangents)
-        slowest = search.SLOWEST * (_LAST_RESORT if self.problem.lookahead else 1)
-        slowdown = slowest if trains else _INFERENCE_SLOWDOWN
+        slowdown = search.SLOWEST if trains else _INFERENCE_SLOWDOWN
         for forms in rounds:
             searches = [
                 search.frontier(each, trains and not self.whole, slowdown) for each in forms
@@ -62,7 +60,7 @@ class Frontier:
             if trains and forms and forms[0] is self.problem and not has_loops:
                 searches[0] = self._joined_by_tiling(searches[0])
             for point in _fastest_first(*searches):
-                if self._points and point.seconds > slowest * self._points[0].seconds:
+                if self._points and point.seconds > search.SLOWEST * self._points[0].seconds:
                     if len(forms) == 1 and not point.drops - search.required_drops(point.problem):
                         return  # later forms are slower still
                     break

@@ -100,7 +100,7 @@ def test_a_long_batch_parks_what_cannot_be_recomputed(monkeypatch):
         return [loss.item()]
 
     stall(monkeypatch, "copies", DEVICE)
-    ours = assert_like_resident(scenario, network(Noisy, depth=24), 3 * CAP // 2)
+    ours = assert_like_resident(scenario, network(Noisy, depth=24), 7 * CAP // 4)
     assert memopt.status(ours).placement.host.activations > CAP // 4
 
 
