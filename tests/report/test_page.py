@@ -190,6 +190,7 @@ def test_slices_are_named_and_too_small_a_budget_is_not_offered(show, monkeypatc
             return attend(heads, shared, shared, enable_gqa=True).sum()
 
     monkeypatch.setattr("memopt.report.profiling._QUICK_CURVE", 0)
+    monkeypatch.setattr("memopt.plan.frontier._CRAMPED", 0)  # or a loop over tiles would serve
     model = Attention(64, 64, device="meta")
     page = show(memopt.profile(model, (16, 8, 4096, 64), budget="1MiB", card="H100"))
     assert re.search(r"sliced\s+flash_attention_backward.* slices", page.inner_text("#decisions"))

@@ -25,6 +25,8 @@ def calls_in(work):
         work()
     calls = Counter()
     for (path, _, name), (count, *_) in pstats.Stats(profile).stats.items():
+        if path.endswith("dispatcher.py"):  # products pass through it once any weight has streamed
+            continue
         builtin = re.search(r"\w+(?=>$|' of)", name) if path == "~" else None
         calls[builtin[0] if builtin else pathlib.PurePath(path).parent.name] += count
     return calls
