@@ -2,8 +2,8 @@
 
 `lower` applies the rules, which break operators into loops; `fuse` merges neighbouring loops;
 `inline` repeats cheap arithmetic wherever that saves memory traffic; `bit_masks` shrinks what is
-saved. `patterns` cuts backward down to the outputs that get gradients, and `tile` offers
-forms of the program with smaller tensors.
+saved. `patterns` cuts backward down to the outputs that get gradients, `tile` offers
+forms of the program with smaller tensors, and `products` merges loops into each form's products.
 """
 
 from ..capture.joint import Joint

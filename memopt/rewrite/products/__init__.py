@@ -2,7 +2,7 @@
 
 `epilogues` moves a product into the loops that read its result, and `prologues` moves the
 arithmetic that makes a factor into the products that read that. Either can leave a tensor that is
-never written. This comes after tiling, which knows products only as library calls.
+never written. This comes after `tile.forms`, which knows products only as library calls.
 """
 
 import dataclasses
@@ -32,12 +32,7 @@ def with_fused_products(program: Program, kept: Collection[Storage], seconds: Se
         if not op.body:
             return op
         start = next(at for at, each in enumerate(op.body) if each.form is Form.REPEATS)
-        once, repeat, each_trip, end = (
-            op.body[:start],
-            op.body[start],
-            op.body[start + 1 : -1],
-            op.body[-1],
-        )
+        once, (repeat, *each_trip, end) = op.body[:start], op.body[start:]
         later = {storage for each in op.body[start:] for storage in each.reads}
         body = (*fused(once, later), repeat, *fused(each_trip, end.reads), end)
         return op if body == op.body else dataclasses.replace(op, body=body)
@@ -50,8 +45,8 @@ def with_fused_products(program: Program, kept: Collection[Storage], seconds: Se
 
 
 def _replace_slow_calls(section: Section) -> None:
-    for at, (op, *_) in ((at, place) for at, place in enumerate(section.places) if place):
-        if (factors := factors_of(op)) and section.pays(
-            change := {at: section.as_loops(op, factors)}
-        ):
+    for at, place in enumerate(section.places):
+        if not (place and (factors := factors_of(place[0]))):
+            continue
+        if section.pays(change := {at: section.as_loops(place[0], factors)}):
             section.apply(change, at)
