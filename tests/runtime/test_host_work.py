@@ -25,8 +25,6 @@ def calls_in(work):
         work()
     calls = Counter()
     for (path, _, name), (count, *_) in pstats.Stats(profile).stats.items():
-        if path.endswith("dispatcher.py"):  # products pass through it once any weight has streamed
-            continue
         builtin = re.search(r"\w+(?=>$|' of)", name) if path == "~" else None
         calls[builtin[0] if builtin else pathlib.PurePath(path).parent.name] += count
     return calls
@@ -34,12 +32,14 @@ def calls_in(work):
 
 def test_checking_a_models_tensors_takes_no_python_call_for_each(device):
     def calls(depth):
-        model, x = memopt.optimize(network(device, depth)), torch.randn(16, 8, device=device)
+        # No products: once any weight has streamed, each of those takes calls of its own.
+        norms = network(device, depth)[1::2]
+        model, x = memopt.optimize(norms), torch.randn(16, 8, device=device)
         model(x).sum().backward()
         found = calls_in(lambda: model(x))
         return found["driver"] + found["runtime"] + found["compat"]
 
-    assert calls(12) - calls(6) < 6 * 3  # six more layers, with three parameters each
+    assert calls(12) - calls(6) < 6 * 2  # six more layers, with two parameters each
 
 
 def test_gradients_reach_their_parameters_without_a_copy(device):
