@@ -123,20 +123,27 @@ def _gradient_flops(op: Op) -> int:
     return _flops(g.shape, (second if op.kind.run is data_gradient else out).shape)
 
 
+def parts(op: Op) -> tuple[View, View, View]:
+    """The image, weights and result of a convolution. A gradient stands in for its tensor."""
+    first, second, out = op.operands
+    if op.kind.run is weight_gradient:
+        return second, out, first
+    return (out, second, first) if op.kind.run is data_gradient else (first, second, out)
+
+
 def _by_samples_or_rows(op: Op, operand: View, place: Place) -> Places | None:
     """Rows keep apart if no two windows share one, as in a 1x1 convolution."""
-    first, second, out = op.operands
     how, sums = op.args[-1], op.kind.run is weight_gradient
     if place.dim != 2:
         return (leading(2, summed=[0]) if sums else leading(1))(op, operand, place)
-    image, weight, result = (second, out, first) if sums else (first, second, out)
+    image, weight, result = parts(op)
     step, padding, dilation = (each[0] for each in how[:3])
     apart = not padding and dilation * (weight.shape[2] - 1) < step
     even = image.shape[2] == step * result.shape[2] and image.shape[0] == 1
     inner, rest = divmod(place.inner, step if operand == image else 1)
     if not (apart and even) or rest or operand == weight:
         return None
-    found: Places = {out: None}
+    found: Places = {op.operands[-1]: None}
     return found | {image: Place(2, inner * step), result: Place(2, inner)}
 
 
@@ -191,12 +198,10 @@ def unpadded_parts(op: Op) -> tuple[View, View, View, Geometry] | None:
     """The image, weights and result of an unpadded convolution, or of its weights' gradient."""
     if op.kind.run not in (convolve, cudnn_convolve, weight_gradient):
         return None
-    (first, second, out), how = op.operands, op.args[-1]
+    how = op.args[-1]
     if how.padding != (0, 0) or how.dilation != (1, 1) or how.groups != 1:
         return None
-    return (
-        (second, out, first, how) if op.kind.run is weight_gradient else (first, second, out, how)
-    )
+    return *parts(op), how
 
 
 def _convolve(b: Builder, x: View, weight: View, how: Geometry, shape: Any) -> View:

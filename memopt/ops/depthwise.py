@@ -42,20 +42,12 @@ _DATA_GRADIENT = kernel_kind(_data_gradient, access=leading(1), instructions=_in
 _WEIGHT_GRADIENT = kernel_kind(
     _weight_gradient, access=leading(2, summed=[0]), instructions=_instructions
 )
-
-
-def _roles(op: Op) -> tuple[OpKind, View, View, View] | None:
-    """Our kind for it, and its fine image, weights and coarse image."""
-    if op.kind.run in (convolution.convolve, convolution.cudnn_convolve):
-        x, weight, out = op.operands
-        return _CONVOLVE, x, weight, out
-    if op.kind.run is convolution.data_gradient:
-        g, weight, out = op.operands
-        return _DATA_GRADIENT, out, weight, g
-    if op.kind.run is convolution.weight_gradient:
-        g, x, out = op.operands
-        return _WEIGHT_GRADIENT, x, out, g
-    return None
+_IN_PLACE_OF: dict[object, OpKind] = {
+    convolution.convolve: _CONVOLVE,
+    convolution.cudnn_convolve: _CONVOLVE,
+    convolution.data_gradient: _DATA_GRADIENT,
+    convolution.weight_gradient: _WEIGHT_GRADIENT,
+}
 
 
 def _suits(fine: View, weight: View, coarse: View, how: convolution.Geometry) -> bool:
@@ -91,9 +83,9 @@ def beats_cudnn(kind: OpKind, of: Depthwise) -> bool:
 
 def emit(b: Builder, op: Op) -> bool:
     """Ops that give the same result sooner, if this is a convolution for which there are any."""
-    if (roles := _roles(op)) is None:
+    if (kind := _IN_PLACE_OF.get(op.kind.run)) is None:
         return False
-    (kind, fine, weight, coarse), how = roles, op.args[-1]
+    (fine, weight, coarse), how = convolution.parts(op), op.args[-1]
     if not _suits(fine, weight, coarse, how):
         return False
     of = _described(fine, coarse, weight.shape[-1], how.stride[0])
