@@ -125,6 +125,13 @@ class Op:
         reads = (*nest.reads, *dict.fromkeys(s.window.whole for s in writes if s.window))
         return replace(self, nest=nest, reads=reads, writes=writes, reuses=reuses)
 
+    def reading_wholes(self) -> Op:
+        """For the planner, an op that touches a window uses the storage behind it."""
+        windows = [s for s in self.writes if s.window]
+        reads = dict.fromkeys(s.whole for s in (*self.reads, *windows))
+        reuses = tuple(pair for pair in self.reuses if not any(s.window for s in pair))
+        return replace(self, reads=tuple(reads), reuses=reuses)
+
     def with_views(self, change: Callable[[View], View]) -> Op:
         """This op on other operands. A loop's are seen with the loop's shape, which stays."""
         if self.form is Form.LOOP:

@@ -40,6 +40,11 @@ class Storage:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def whole(self) -> Storage:
+        """The one behind it if it is a window, and otherwise itself."""
+        return self.window.whole if self.window else self
+
     def flat(self, dtype: torch.dtype) -> View:
         return View(self, dtype, (self.size // dtype.itemsize,), (1,))
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import memopt
 from memopt.ir import Form
 from memopt.kernels import product_tiling
+from memopt.kernels.product_tiling import has_prologue
 from memopt.kernels.tiling import Tile
 from memopt.plan.machine import Machine
 from memopt.rewrite.products.section import Section
@@ -28,10 +29,6 @@ def ops_of(model):
 
 def loops_of(model):
     return [op.kind.run(op)[0].loop for op in ops_of(model) if op.nest.products]
-
-
-def has_prologue(loop):
-    return any(loop.values[loop.values[at].args[0]].op != "load" for at in loop.products)
 
 
 def normed(inputs, outputs, size=1, stride=1):

@@ -16,10 +16,6 @@ _MARGIN = 1.125  # on bytes, for small operands beside the large ones
 _LEAST_GAIN = 1e-5  # seconds. Less is not worth another kernel to compile
 
 
-def _whole(storage: Storage) -> Storage:
-    return storage.window.whole if storage.window else storage
-
-
 class Section:
     def __init__(
         self, program: Program, ops: Sequence[Op], wanted: Collection[Storage], seconds: Seconds
@@ -49,7 +45,7 @@ class Section:
 
     def can_wait(self, sources: Iterable[Storage], start: int, stop: int, freed: int) -> bool:
         """Whether what an op reads at `start` may be read until `stop`, if that frees so much."""
-        wholes, program = set(map(_whole, sources)), self.program
+        wholes, program = {each.whole for each in sources}, self.program
         if any(start < at <= stop for each in wholes for at in self._overwritten[each]):
             return False
         if self.places[start][0].backward != self.places[stop][0].backward and not (
@@ -93,12 +89,5 @@ class Section:
 
 def with_nest(op: Op, nest: Nest, stored: Collection[Storage], name: str = "") -> Op:
     """As `Op.with_nest`, but an op that touches a window reads the storage behind it."""
-    new = op.with_nest(nest, stored)
-    windows = [each for each in new.writes if each.window]
-    return dataclasses.replace(
-        new,
-        name=name or op.name,
-        fused=op.fused or bool(name),
-        reads=tuple(dict.fromkeys(map(_whole, (*new.reads, *windows)))),
-        reuses=tuple(pair for pair in new.reuses if not any(each.window for each in pair)),
-    )
+    new = op.with_nest(nest, stored).reading_wholes()
+    return dataclasses.replace(new, name=name or op.name, fused=op.fused or bool(name))

@@ -184,7 +184,7 @@ class _Body:
         ops = [each for op in self.loop.members for each in self.on_tile(op)]
         filled = [s for op in ops for s in op.writes if s.window]
         needed = filter(None, needed_ops(reversed(ops), filled, tidy=True))
-        return [_reading_wholes(op) for op in needed][::-1]
+        return [op.reading_wholes() for op in needed][::-1]
 
     def window(self, view: View, step: int) -> View:
         """The view, moved to the tile. `step` is the bytes from one sample to the next."""
@@ -266,11 +266,3 @@ class _Body:
 def _again(view: View) -> View:
     """The same memory under another name, as a loop cannot read the storage that it writes."""
     return dataclasses.replace(view, storage=dataclasses.replace(view.storage))
-
-
-def _reading_wholes(op: Op) -> Op:
-    """For the planner, an op that touches a window uses the storage behind it."""
-    windows = [s for s in op.writes if s.window]
-    reads = dict.fromkeys(s.window.whole if s.window else s for s in (*op.reads, *windows))
-    reuses = tuple(pair for pair in op.reuses if not any(s.window for s in pair))
-    return dataclasses.replace(op, reads=tuple(reads), reuses=reuses)
