@@ -38,6 +38,7 @@ class Joint:
     versioned: tuple[int, ...]  # inputs whose versions eager moves on; a write to `.data` does not
     parameters: frozenset[int]
     buffers: frozenset[int]
+    cacheable: frozenset[int]  # inputs whose casts the caller's autocast keeps until it ends
     origins: Mapping[fx.Node, Origin]
     offsets: Mapping[int, int]  # inputs that must start here in their storage
     run_eagerly: Callable[..., list[torch.Tensor]]  # gives the outputs, under PyTorch's autograd
@@ -148,10 +149,16 @@ def trace(
         tuple(tracer.versioned),
         frozenset(parameters | sizes.weight_parts),
         frozenset(i for i, name in enumerate(sizes.tensor_names) if "_buffers_" in name),
+        frozenset(i for i in parameters if _autocast_caches(examples[i])),
         _origins(exported.module.graph, paths),
         _fixed_offsets(exported, sources) if _names_an_offset(graph) else {},
         functools.partial(run_eagerly, graph, sizes, tracer.found.picks),
     )
+
+
+def _autocast_caches(weight: torch.Tensor) -> bool:
+    on = torch.is_autocast_enabled(weight.device.type) and torch.is_autocast_cache_enabled()
+    return on and weight.requires_grad and weight.dtype == torch.float32
 
 
 def _names_an_offset(graph: fx.GraphModule) -> bool:

@@ -58,6 +58,7 @@ class Program:
     eager_saves: frozenset[Storage]  # inputs and outputs that eager's backward would read too
     # Inputs larger than all that the step writes: too dear to watch, so never recomputed from.
     tables: frozenset[Storage] = frozenset()
+    cached_casts: frozenset[Storage] = frozenset()  # in eager's program: those that autocast keeps
     inlined: frozenset[Storage] = frozenset()  # read by forward's arithmetic in backward's loops
     deferred: tuple[Deferral, ...] = ()
     streamed: frozenset[Storage] = frozenset()  # parameters that may live on the host

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..ir import Op, Storage
+from ..ir import Op, Program, Storage
 from .cost import Costs
 from .machine import Machine
 from .problem import Problem, Recipes, problems
@@ -46,7 +46,7 @@ class _WithNoise(Problem):
 
 def eager_timeline(eager: Pruned, machine: Machine, accumulates: bool = False) -> Timeline:
     (problem,) = next(problems(eager, _NoWorkspace(machine), inplace=True))
-    ops = _holding_arguments(problem.ops)
+    ops = _holding_casts(_holding_arguments(problem.ops), problem.program)
     one_by_one = tuple((each,) for each in range(len(eager.full.receivers) * accumulates))
     recipes = _Rerun(problem.program)
     changed: dict[str, Any] = {"ops": ops, "recipes": recipes, "accumulated": one_by_one}
@@ -72,6 +72,14 @@ def eager_peak(footprints: Sequence[Footprint]) -> int:
         peak = max(peak, before + each.peak, before + each.saved + after)
         before += each.saved
     return peak
+
+
+def _holding_casts(ops: tuple[Op, ...], program: Program) -> tuple[Op, ...]:
+    """Autocast keeps the weights that it has cast until it ends, even with no backward to come."""
+    *earlier, last = forward = ops[: program.boundary] or ops[:1]
+    casts = (s for op in earlier for s in op.writes if s in program.cached_casts)
+    holding = dataclasses.replace(last, reads=tuple(dict.fromkeys([*last.reads, *casts])))
+    return (*earlier, holding, *ops[len(forward) :])
 
 
 def _holding_arguments(ops: tuple[Op, ...]) -> tuple[Op, ...]:

@@ -1,6 +1,7 @@
 """Read a joint fx graph, once, into a Program."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ..capture.joint import Joint
 from ..compat.checkpoints import region_of
 from ..compat.symbolic import Translator
 from ..errors import Unsupported
-from ..ir import Form, OpKind, Program, View
+from ..ir import Form, OpKind, Program, Storage, View
 from ..ir import strides as layouts
 from ..ops import matmul, views
 from ..ops.base import library
@@ -22,6 +23,7 @@ from .interface import Interface
 from .phases import Phases, root
 
 _SMALLEST_TABLE = 64 << 20
+_CONVERSIONS = ("to", "type", "type_as", "half", "bfloat16", "double", "cpu", "cuda")
 
 
 def lower(joint: Joint, numbers: Translator, rewrite: bool = True) -> Program:
@@ -59,8 +61,18 @@ class _Lowering:
             resident=frozenset(inputs[index].storage for index in joint.parameters | joint.buffers),
             eager_saves=frozenset(saves),
             tables=frozenset(view.storage for view in inputs if view.storage.nbytes > table),
+            cached_casts=frozenset(() if self.rewrite else self.cached_casts()),
             symbols=self.symbols,
         )
+
+    def cached_casts(self) -> Iterator[Storage]:
+        if torch.is_inference_mode_enabled():  # which Dynamo hides while the graph is traced
+            return
+        weights = {self.joint.inputs[index] for index in self.joint.cacheable}
+        for node in self.phases.forward:
+            is_cast = node.target is torch.ops.aten._to_copy.default and node.args[0] in weights
+            if is_cast and library.written_as(node) not in _CONVERSIONS:
+                yield self.b.values[node].storage
 
     def forward(self) -> tuple[list[View], list[View]]:
         b = self.b

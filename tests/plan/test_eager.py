@@ -57,3 +57,28 @@ def test_a_module_with_buffers_lets_go_of_its_arguments_when_it_returns():
     real = step_bytes(model, x)
     (plan,) = memopt.status(memopt.optimize(model, example_inputs=x)).plans
     assert 0.8 * real < plan.eager_peak_bytes <= 1.01 * real
+
+
+@pytest.mark.parametrize(
+    ("mode", "caches", "converts"),
+    [
+        (torch.no_grad, True, False),
+        (torch.no_grad, False, False),
+        (torch.no_grad, True, True),
+        (torch.inference_mode, True, False),
+    ],
+)
+def test_it_has_the_casts_that_autocast_keeps_and_no_others(mode, caches, converts):
+    def forward(*layers_and_x):
+        *layers, x = layers_and_x
+        for layer in layers:
+            x = F.embedding_bag(rows, layer.weight.half()) if converts else layer(x)
+            yield x
+
+    rows = torch.zeros(2, 2, dtype=torch.long)
+    layers = (nn.Linear(512, 512, bias=False) for _ in range(16))
+    model, x = Lambda(lambda *args: sum(forward(*args)), *layers), torch.randn(2, 512)
+    with mode(), torch.autocast("cpu", cache_enabled=caches):
+        (plan,) = memopt.status(memopt.optimize(model, example_inputs=x)).plans
+    kept = caches and not converts and mode is torch.no_grad
+    assert plan.eager_peak_bytes == pytest.approx((16 if kept else 1) * 512 * 512 * 2, rel=0.1)
