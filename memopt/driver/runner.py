@@ -24,6 +24,7 @@ from ..rewrite.concatenate import with_concatenation_in_place
 from ..rewrite.depthwise import with_depthwise_kernels
 from ..rewrite.patterns import for_tangents
 from ..rewrite.products import with_fused_products
+from ..rewrite.short_attention import with_short_attention
 from ..rewrite.tile.axis import outer_axis
 from ..rewrite.tile.forms import tiled_forms
 from ..runtime.autograd import connect
@@ -51,7 +52,7 @@ class Runner:
         self.graph, self.policy, self.machine = graph, policy, machine
         self.program, self.eager_program, results = programs
         if machine.fuses_products:
-            self.program = with_depthwise_kernels(self.program)
+            self.program = with_short_attention(with_depthwise_kernels(self.program))
         self.guards = Guards(self.program.symbols)
         self._results = formula(self.program.symbols, results)
         differentiable = tuple(view.shape for view in self.program.tangents.values())

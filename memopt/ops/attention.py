@@ -16,7 +16,7 @@ from .base.library import ATEN, describe
 from .base.registry import rule
 
 
-def _argument(op: Op, name: str) -> Any:
+def argument(op: Op, name: str) -> Any:
     return compat.operators.argument(op.kind.run, op.args, op.kwargs, name)
 
 
@@ -24,13 +24,13 @@ def _flops(op: Op, like_keys: int = 1, like_values: int = 1) -> int:
     """Of so many products as wide as the keys, and as the values. They may have fewer heads."""
     if not on_cuda(op):
         return 0  # there it is priced by the bytes that it moves
-    query, key, value = (_argument(op, name).shape for name in ("query", "key", "value"))
+    query, key, value = (argument(op, name).shape for name in ("query", "key", "value"))
     scores = math.prod(query[:-1]) * key[-2]
     return 2 * scores * (like_keys * key[-1] + like_values * value[-1])
 
 
 def _access(op: Op, operand: View, place: Place) -> Places | None:
-    if place.dim != 0 or len(operand.shape) != 4 or _argument(op, "dropout_p"):
+    if place.dim != 0 or len(operand.shape) != 4 or argument(op, "dropout_p"):
         return None
     views = views_in([op.args, op.kwargs, op.results])
     return {v: place for v in views if len(v.shape) > 2 and v.shape[0] == operand.shape[0]}
@@ -38,8 +38,8 @@ def _access(op: Op, operand: View, place: Place) -> Places | None:
 
 def _heads(op: Op) -> Places | None:
     """Of a batch of one: the keys' heads, each with the queries' that share it."""
-    batch, groups, *_ = _argument(op, "key").shape
-    if batch != 1 or groups < 2 or _argument(op, "dropout_p") or _argument(op, "attn_bias"):
+    batch, groups, *_ = argument(op, "key").shape
+    if batch != 1 or groups < 2 or argument(op, "dropout_p") or argument(op, "attn_bias"):
         return None
     return {v: Place(1, v.shape[1] // groups) for v in op.operands if len(v.shape) > 2}
 
@@ -85,15 +85,24 @@ describe("_scaled_dot_product_.*_cpu", _FORWARD, accepts=_accepts, corrected=_wi
 describe("_scaled_dot_product_.*", _FORWARD, accepts=_accepts)
 
 
+def is_fused(op: Op) -> bool:
+    """Whether it calls one of PyTorch's attention kernels, or the backward of one."""
+    return op.kind.access is _access
+
+
+def is_backward(op: Op) -> bool:
+    return op.kind.workspace is _backward_workspace
+
+
 def _layer_workspace(op: Op, measured: Measured) -> int:
-    source, heads = op.args[0], _argument(op, "num_heads") or _argument(op, "num_head")
+    source, heads = op.args[0], argument(op, "num_heads") or argument(op, "num_head")
     scores = 2 * heads * source.nbytes * source.shape[1] // source.shape[2]
     found = measured(op) if on_cuda(op) else None
     return 8 * source.nbytes + scores if found is None else found
 
 
 def _layer_access(op: Op, operand: View, place: Place) -> Places | None:
-    if place.dim != 0 or _argument(op, "mask") is not None:
+    if place.dim != 0 or argument(op, "mask") is not None:
         return None
     return {view: place for view in op.operands if len(view.shape) > 2}
 
