@@ -41,7 +41,10 @@ def spare_bytes(problem: Problem, slots: Sequence[Slot]) -> tuple[np.ndarray, np
     spare = speed * _working_seconds(problem, slots)
     spare -= [_gradient_bytes(problem, slot.op) for slot in slots]
     weights = (op.writes if op.kind is transfers.FETCH_WEIGHT else () for op, _, _ in slots)
-    return spare, spare - [sum(each.nbytes for each in fetched) for fetched in weights]
+    up = spare - [sum(each.nbytes for each in fetched) for fetched in weights]
+    # While the card waits for weights, the other direction goes on.
+    behind = np.maximum.accumulate(np.maximum(-up.cumsum(), 0))
+    return spare + np.diff(behind, prepend=0), up
 
 
 def overlapped(problem: Problem, slots: Sequence[Slot], tight: bool) -> list[Slot]:

@@ -15,6 +15,7 @@ import torch
 
 from .. import compat
 from ..ir import Pattern
+from . import lodgers
 from .executable import Executable
 from .forward import Forward, Left
 from .plain import plain_execution
@@ -57,6 +58,7 @@ class Backward:
         self.bypassed: set[int] = set()
         self.passes: list[_Pass] = []
         self.ready: dict[int, torch.Tensor] = {}  # gradients, by receiver
+        self.lasting: set[int] = set()  # receivers whose gradients later calls will add to
         self.comparisons: list[Comparison] = []  # to finish before a gradient is given out
 
     def arrive(self, output: int, tangent: torch.Tensor | None) -> None:
@@ -89,8 +91,17 @@ class Backward:
             forward.spent.add(stage)
             if len(forward.spent) == len(self.topology.stages):
                 forward.release()
-        found = [self.ready.pop(receiver, None) for receiver in receivers]
+        found = list(map(self._take, receivers))
         return list(map(self.passed_on, receivers, found)) if self.passed_on else found
+
+    def _take(self, receiver: int) -> torch.Tensor | None:
+        gradient = self.ready.pop(receiver, None)
+        return lodgers.apart(gradient) if receiver in self.lasting else gradient
+
+    def _first_gradients(self, inputs: Sequence[torch.Tensor]) -> set[int]:
+        receivers = enumerate(self.forward.owner.program.receivers)
+        given = ((at, inputs[each.position]) for at, each in receivers if each.is_input)
+        return {at for at, x in given if x.is_leaf and x.grad is None}
 
     def _has_stages_to_come(self) -> bool:
         nodes = self.forward.stage_nodes
@@ -206,6 +217,8 @@ class Backward:
                 self.comparisons.append(left.watch.check(executable.reads))
         if last:
             self.may_work_ahead = not hooked and self._can_hold_gradients(recording.inputs)
+            if executable.plan.accumulates and executable.plan.blocks and not forward.owner.job:
+                self.lasting = self._first_gradients(recording.inputs)
             forward.owner.saw(pattern)
             forward.release()
         awaited = pattern.present - tangents.keys()

@@ -154,12 +154,7 @@ def test_an_older_card_gets_only_calls_that_it_can_run(monkeypatch):
         step(ours, torch.randn(8, 64, 32, 32, device="cuda"))
 
 
-SPLIT_BY_SUMS = pytest.mark.xfail(reason="accumulated gradients split them as sizes grow")
-
-
-@pytest.mark.parametrize(
-    ("budget", "micro_batches"), [("min", 1), pytest.param("3GiB", 3, marks=SPLIT_BY_SUMS)]
-)
+@pytest.mark.parametrize(("budget", "micro_batches"), [("min", 1), ("3GiB", 3)])
 def test_what_stays_long_does_not_split_the_steps_blocks(budget, micro_batches):
     blocks = (nn.Sequential(nn.Linear(2048, 2048), nn.GELU()) for _ in range(12))
     model = memopt.optimize(nn.Sequential(*blocks, nn.Linear(2048, 32768)).cuda(), budget=budget)
