@@ -13,14 +13,14 @@ GROUPS = {
     "optimize-net": [f"{name}{mode}" for name in OPTIMIZE_NET for mode in ("/inference", "")],
 }
 _PEERS = ["eager", "checkpoint", "compile", "compile@0.5"]
-_BUDGETS = ["memopt", "memopt@1.0", "memopt@0.5", "memopt@0.25", "memopt@min"]
+_BUDGETS = ["memopt", "memopt@1.0", "memopt@0.5", "memopt@0.25", "memopt@0.15", "memopt@min"]
 _POLICIES = ["unshared@1.0", "keyed@1.0", "unshared@0.5", "keyed@0.5"]
 _EXTRAS = {
     "resnet50": [*_POLICIES, "offload@0.25", "compile@0.2"],
     "densenet121": ["reduce-overhead"],
     "efficientnet_b0": ["reduce-overhead"],
-    "vit_b_16": ["memopt@0.15", "offload@0.15", "offload@min", "compile@0.2"],
-    "gpt2": ["memopt@0.4", "compile@0.2"],
+    "vit_b_16": ["offload@0.15", "offload@min", "compile@0.2"],
+    "gpt2": ["memopt@0.4", "memopt@0.1", "compile@0.2"],
 }
 
 
@@ -47,7 +47,7 @@ class Case(NamedTuple):
         if self.workload in OPTIMIZE_NET:
             return ["eager", "reduce-overhead", "memopt", "memopt@min"]
         if self.inference:
-            return ["eager", "compile", "memopt", "memopt@0.5", "memopt@0.25"]
+            return ["eager", "compile", "memopt", "memopt@0.5", "memopt@0.25", "memopt@0.15"]
         if self.batch:
             return ["eager", "checkpoint", "reduce-overhead", "memopt"]
         return _PEERS + _BUDGETS + _EXTRAS.get(self.workload, [])

@@ -196,6 +196,18 @@ def _volume(device: str) -> Job:
     return Job(model, lambda step: [call], lambda loss: loss, ("Stage",), autocast=True)
 
 
+def _slide(device: str) -> Job:
+    from torchvision.models import resnet50
+
+    side, dtype = (64, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
+    model = resnet50().to(device, memory_format=torch.channels_last)
+    image = torch.randn(1, 3, side, side, device=device, dtype=dtype)
+    call: Call = (image.contiguous(memory_format=torch.channels_last),), {}
+    label = torch.zeros(1, dtype=torch.long, device=device)
+    loss = functools.partial(F.cross_entropy, target=label)
+    return Job(model, lambda step: [call], loss, ("Bottleneck",), autocast=True)
+
+
 _LIGER = "liger+checkpoint"
 _OFFLOAD = f"{_LIGER}+fsdp"
 LOOPS = {
@@ -241,6 +253,12 @@ LOOPS = {
         4,
         f"{_LIGER} memopt@9GiB cap@4GiB",
     ),
+    "longer": Loop(
+        "8B Llama, LoRA, 131,072 tokens",
+        _language("8b", 1, 131072, lora=True),
+        3,
+        f"{_LIGER} cap@12GiB",
+    ),
     "moe": Loop(
         "1B mixture of experts, 8 x 2,048 tokens",
         _language("moe", 8, 2048),
@@ -265,6 +283,12 @@ LOOPS = {
         _volume,
         6,
         "eager checkpoint compile memopt memopt@min",
+    ),
+    "slide": Loop(
+        "ResNet-50, one image of 8,192 x 8,192",
+        _slide,
+        6,
+        "eager checkpoint memopt@min",
     ),
     "demo": Loop(
         "1.1B Llama, all weights, 4 x 1,024 tokens",

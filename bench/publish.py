@@ -6,6 +6,7 @@ python -m bench.publish --docs                         # redraw from the rows th
 """
 
 import argparse
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,7 +67,7 @@ def _with_results(page: Path, text: str) -> str:
 def publish(args: argparse.Namespace, root: Path) -> None:
     kept, page = root / "bench" / "rows.json", root / "docs" / "benchmarks.md"
     files = [kept] * (not args.files or (args.docs and kept.exists())) + args.files
-    found = rows.merged(row for file in files for row in rows.load(file))
+    found = functools.reduce(rows.joined, map(rows.load, files))
     steps, loops = one_card(found, args.card)
     plotted = {case: each for case, each in steps.items() if case in MAIN} or steps
     if (args.plot or args.docs) and not plotted:

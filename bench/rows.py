@@ -35,6 +35,27 @@ def merged(rows: Iterable[Row]) -> list[Row]:
     return list({(row["card"], row["case"], row["contender"]): row for row in rows}.values())
 
 
+def joined(earlier: list[Row], later: list[Row]) -> list[Row]:
+    """Two runs' rows. A step's time is compared with eager's in its own run, so it keeps that."""
+
+    def eagers(rows: list[Row]) -> dict[tuple[str, str], float]:
+        timed = (row for row in rows if "seconds" in row and not is_loop(row))
+        return {_case(row): row["seconds"] for row in timed if row["contender"] == "eager"}
+
+    before, replaced = eagers(earlier), eagers(later)
+    kept = (
+        {"eager_seconds": before[_case(row)]} | row
+        if _case(row) in before and _case(row) in replaced
+        else row
+        for row in earlier
+    )
+    return merged([*kept, *later])
+
+
+def _case(row: Row) -> tuple[str, str]:
+    return row["card"], row["case"]
+
+
 def add(path: Path, new: Iterable[Row]) -> None:
     """The file is whole at every moment, so a run that is killed keeps what it measured."""
     rows = merged([*(load(path) if path.exists() else []), *new])

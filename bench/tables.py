@@ -48,7 +48,8 @@ def with_figures(rows: dict[str, Row]) -> dict[str, Row]:
 
 
 def ratios(row: Row, eager: Row) -> tuple[float, float]:
-    return row["allocated_bytes"] / eager["allocated_bytes"], row["seconds"] / eager["seconds"]
+    time = row["seconds"] / row.get("eager_seconds", eager["seconds"])
+    return row["allocated_bytes"] / eager["allocated_bytes"], time
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> str:
@@ -225,7 +226,13 @@ def failures(results: Results) -> str:
 def provenance(results: Results) -> str:
     """Where and when the rows were measured, and in which ways the peers were not at their best."""
     rows = [row for each in results.values() for row in each.values() if "versions" in row]
-    versions = sorted({f"{name} {v}" for row in rows for name, v in row["versions"].items()})
+    used = (
+        f"{name} {version}"
+        for row in rows
+        for name, version in row["versions"].items()
+        if name != "memopt" or verdicts.is_ours(row)
+    )
+    versions = sorted(set(used))
     dates = sorted({row["date"] for row in rows})
     text = f"Measured on {rows[0]['card']} with {', '.join(versions)}, on {' and '.join(dates)}."
     peers = [

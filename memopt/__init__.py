@@ -12,7 +12,7 @@ from .report import Report, max_batch_size, profile
 if TYPE_CHECKING:
     from . import resnet
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "GPU",

@@ -109,6 +109,17 @@ def test_the_manual_is_redrawn_from_the_kept_rows(tmp_path):
     assert (page.read_text(), page.with_suffix(".svg").read_text()) == (text, image)
 
 
+def test_a_time_stays_a_ratio_to_eager_in_its_own_run(tmp_path, capsys):
+    files = [tmp_path / f"{number}.json" for number in range(3)]
+    rows.add(files[0], ROWS[:3])
+    rows.add(
+        files[1], [row("resnet50", "memopt@0.5", 500, 40), row("resnet50", "eager", 1000, 200)]
+    )
+    rows.add(files[2], [row("resnet50", "eager", 1000, 400)])
+    publish.main(list(map(str, files)))
+    assert "| resnet50 | 8 | 1000, 400.0 | 0.40 / 0.70 | 0.50 / 0.20 |" in capsys.readouterr().out
+
+
 def test_the_manual_shows_the_committed_rows():
     results = publish.one_card(rows.load(ROOT / "bench" / "rows.json"), None)
     assert publish.results_text(*results) in (ROOT / "docs" / "benchmarks.md").read_text()
