@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..ir import Form, OpKind, View, hint
+from ..ir import Form, OpKind, View, hint, views
 from ..ir import strides as layouts
+from ..ir.symbolic import pinned
+from ..kernels.fold import Fold, cells
 from ..kernels.tiling import ceil_div
 from .base.builder import Builder
-from .base.kinds import leading
+from .base.kinds import kernel_kind, leading
+from .copies import Cast
 
 
 def applies(b: Builder, x: View, weight: View, how: Any) -> bool:
@@ -21,35 +24,16 @@ def applies(b: Builder, x: View, weight: View, how: Any) -> bool:
     return b.device.type == "cuda" and few and strided and hint(x.numel) >= 1 << 18
 
 
-def _cells(folded: torch.Tensor, channels: int, stride: Any) -> torch.Tensor:
-    """A folded tensor as (n, channel, row, row in cell, column, column in cell)."""
-    used = folded[:, : stride[0] * stride[1] * channels].unflatten(1, (*stride, channels))
-    return used.permute(0, 3, 4, 1, 5, 2)
-
-
-def _fold(x: torch.Tensor, stride: Any, padding: Any, *, out: torch.Tensor) -> None:
-    height, width = out.shape[2] * stride[0], out.shape[3] * stride[1]
-    edges = (
-        padding[1],
-        width - padding[1] - x.shape[3],
-        padding[0],
-        height - padding[0] - x.shape[2],
-    )
-    padded = torch.constant_pad_nd(x, edges) if any(edges) else x
-    if out.shape[1] > stride[0] * stride[1] * x.shape[1]:
-        out.zero_()
-    cells = padded.unflatten(3, (-1, stride[1])).unflatten(2, (-1, stride[0]))
-    _cells(out, x.shape[1], stride).copy_(cells)
+def _fold(x: View, stride: Any, padding: Any, out: View) -> Fold:
+    return Fold(x.shape, x.strides, out.shape, stride, padding, (x.dtype, out.dtype))
 
 
 def _unfold(folded: torch.Tensor, stride: Any, *, out: torch.Tensor) -> None:
-    whole = _cells(folded, out.shape[1], stride).flatten(4, 5).flatten(2, 3)
+    whole = cells(folded, out.shape[1], stride).flatten(4, 5).flatten(2, 3)
     out.copy_(whole[:, :, : out.shape[2], : out.shape[3]])
 
 
-_FOLD = OpKind(
-    Form.FILLS, _fold, graph_safe=True, scratch=lambda op: op.operands[-1].nbytes, access=leading(1)
-)
+_FOLD = kernel_kind(_fold, access=leading(1))
 _UNFOLD = OpKind(Form.FILLS, _unfold, graph_safe=True)
 
 
@@ -61,10 +45,20 @@ class _Folded(NamedTuple):
 
 def _folded(b: Builder, x: View, how: Any, padding: Any, size: Any) -> View:
     if (made := b.fact(_Folded, key := (x, how, tuple(size)))) is None:
-        shape = (x.shape[0], 8 * ceil_div(x.shape[1] * how.stride[0] * how.stride[1], 8), *size)
+        source, channels = _uncast(b, x), pinned(x.shape[1])
+        source = views.restride(source, (x.shape[0], channels, *x.shape[2:]), source.strides)
+        shape = (x.shape[0], 8 * ceil_div(channels * how.stride[0] * how.stride[1], 8), *size)
         out = b.new(shape, x.dtype, layouts.channels_last(shape))
-        b.note(key, made := _Folded(b.call(_FOLD, (x, how.stride, padding), out, name="fold")))
+        b.call(_FOLD, (source, how.stride, padding), out, name="fold")
+        b.note(key, made := _Folded(out))
     return made.view
+
+
+def _uncast(b: Builder, x: View) -> View:
+    """The kernel can cast too. Training keeps the cast, which is less to save than the fold."""
+    cast = b.fact(Cast, x.storage)
+    plain = cast and cast.out == x and cast.source.dtype == torch.float32
+    return cast.source if cast and plain and not b.trains else x
 
 
 def _window(weight: View, how: Any) -> list[int]:

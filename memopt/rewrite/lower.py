@@ -37,6 +37,7 @@ class _Lowering:
         self.joint, self.rewrite, self.phases = joint, rewrite, Phases(joint)
         self.b = Builder(joint.device, numbers)
         self.symbols = numbers.symbols
+        self.b.trains = bool(joint.tangents)
         self.b.returned = set(map(root, joint.outputs))
         self.b.affords_cublas = matmul.affords_cublas(self.phases.forward + self.phases.backward)
         self.interface = Interface(self.b, joint, self.phases, rewrite)

@@ -80,6 +80,7 @@ class Builder:
         self._facts: dict[tuple[type, Hashable], Any] = {}
         self.inputs: set[Storage] = set()
         self.returned: set[fx.Node] = set()  # the caller gets these, or views of them
+        self.trains = True
         self.affords_cublas = True  # whose first call takes a workspace for good
         # The node being lowered.
         self.name, self.origin, self.backward, self.checkpointed = "", Origin(), False, 0
