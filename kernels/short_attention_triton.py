@@ -14,8 +14,8 @@ from .tiling import ceil_div
 TILE, WARPS = 64, 4
 UNIT = 8  # strides are passed in so many elements, which proves them aligned
 _LEAST_PART = 16
-_FORWARD_PART, _BACKWARD_PART = 128, 64
-_FORWARD_STAGES, _BACKWARD_STAGES = 1, 1
+# Tuned on an H200 at 197 positions. Forward then fits three programs on a multiprocessor.
+_LARGEST_PART, _FORWARD_STAGES, _BACKWARD_STAGES = 128, 1, 2
 
 FORWARD = ("query", "key", "value", "out")
 BACKWARD = ("query", "key", "value", "out", "slope", "of_query", "of_key", "of_value")
@@ -40,10 +40,10 @@ def padded(length: int) -> int:
     return length + -length % _LEAST_PART
 
 
-def _parts(length: int, most: int) -> list[_Part]:
+def _parts(length: int) -> list[_Part]:
     parts, start = [], 0
     while left := padded(length) - start:
-        size = min(most, 1 << left.bit_length() - 1)
+        size = min(_LARGEST_PART, 1 << left.bit_length() - 1)
         parts.append(_Part(start, size, start + size > length))
         start += size
     return parts
@@ -100,8 +100,8 @@ def _added(total: str, first: str, second: str, n: int) -> str:
 @functools.cache
 def forward(scheme: Scheme, keeps_sums: bool) -> str:
     """A large part's scores fill the registers, so it is finished before the next one starts."""
-    w, parts = _Writer(scheme), _parts(scheme.keys, _FORWARD_PART)
-    large = sum(part.size == _FORWARD_PART for part in parts)
+    w, parts = _Writer(scheme), _parts(scheme.keys)
+    large = sum(part.size == _LARGEST_PART for part in parts)
     groups = [*(range(n, n + 1) for n in range(large)), range(large, len(parts))]
     # The top starts finite, as -inf - -inf is NaN.
     body = [f"q = {w.load('query')}", f"top = tl.full(({TILE},), -3e38, tl.float32)"]
@@ -136,7 +136,7 @@ def backward(scheme: Scheme) -> str:
 def _query_gradient(w: _Writer) -> Iterator[str]:
     """This also leaves each query's dot product of result and gradient in `dots`."""
     queries, keys, *_ = w.scheme
-    parts = _parts(keys, _BACKWARD_PART)
+    parts = _parts(keys)
     body = [
         f"q, g, o = {w.load('query')}, {w.load('slope')}, {w.load('out')}",
         "log_sum = tl.load(log_sums + rows, real, 0.0)[:, None]",
@@ -154,7 +154,7 @@ def _query_gradient(w: _Writer) -> Iterator[str]:
 def _key_gradients(w: _Writer) -> Iterator[str]:
     """Scores are transposed here."""
     queries, keys, *_ = w.scheme
-    parts = _parts(queries, _BACKWARD_PART)
+    parts = _parts(queries)
     body = [f"k, v = {w.load('key')}, {w.load('value')}"]
     for n, part in enumerate(parts):
         log_sum, shift = (

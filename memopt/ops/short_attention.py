@@ -9,12 +9,14 @@ import torch
 from ..ir import Op, OpKind, View
 from ..kernels.product_tiling import MULTIPROCESSORS
 from ..kernels.short_attention import ShortAttention, ShortAttentionBackward
-from ..kernels.short_attention_triton import UNIT, padded
+from ..kernels.short_attention_triton import TILE, UNIT, padded
+from ..kernels.tiling import ceil_div
 from . import attention
 from .base.builder import Builder
 from .base.kinds import kernel_kind, leading
 
 _LONGEST, _WIDTHS = 272, (32, 64)
+_CUDNN_TILE, _SPEED_OF_A_TILE = 128, 0.82  # the second is our forward's, over cuDNN's
 _OPERANDS = ("query", "key", "value")
 
 
@@ -58,13 +60,17 @@ def fits(view: Any) -> bool:
     return not any(each % UNIT for each in (*_strides(view), view.offset))
 
 
-def beats_the_library(query: View, key: View) -> bool:
-    batch, heads, queries, width = query.shape
-    short = min(queries, key.shape[2]) > 32 and max(queries, key.shape[2]) <= _LONGEST
-    return short and width in _WIDTHS and batch * heads >= MULTIPROCESSORS
+def beats_the_library(query: View, key: View, trains: bool) -> bool:
+    """By timings on an H200. Backward always gains, and forward where cuDNN pads much more."""
+    (batch, heads, queries, width), keys = query.shape, key.shape[2]
+    short = min(queries, keys) > TILE // 2 and max(queries, keys) <= _LONGEST
+    ours = ceil_div(queries, TILE) * TILE * padded(keys)
+    theirs = ceil_div(queries, _CUDNN_TILE) * ceil_div(keys, _CUDNN_TILE) * _CUDNN_TILE**2
+    gains = trains or width < max(_WIDTHS) or ours <= _SPEED_OF_A_TILE * theirs
+    return short and gains and width in _WIDTHS and batch * heads >= MULTIPROCESSORS
 
 
-def suits(op: Op) -> bool:
+def suits(op: Op, trains: bool) -> bool:
     """Whether it is a library's attention, or the backward of one, that the kernels do sooner."""
     if not attention.is_fused(op):
         return False
@@ -74,7 +80,7 @@ def suits(op: Op) -> bool:
     alike = key.shape == value.shape and all(query.shape[d] == key.shape[d] for d in (0, 1, 3))
     others = [*op.results[:3], op.args[0]] if attention.is_backward(op) else op.results[:1]
     laid_out = all(map(fits, (*operands, *others))) and query.dtype.itemsize == 2
-    return plain and alike and laid_out and beats_the_library(query, key)
+    return plain and alike and laid_out and beats_the_library(query, key, trains)
 
 
 def _scale(op: Op) -> float:

@@ -18,7 +18,8 @@ _PACKED = 3  # queries, keys and values may be slices of one tensor, but of no l
 
 def with_short_attention(program: Program) -> Program:
     """Which is the faster depends on the sizes, so symbolic ones stay with the library."""
-    suited = [] if program.symbolic else list(filter(short_attention.suits, program.ops))
+    ops = () if program.symbolic else program.ops
+    suited = [op for op in ops if short_attention.suits(op, bool(program.tangents))]
     if not suited:
         return program
     b, readers, replaced = Builder(program.device), _readers(program), dict[Op, list[Op]]()

@@ -17,9 +17,11 @@ import memopt
 from memopt.ir import Form
 from memopt.kernels import attention, fingerprint, launch, product_tiling
 from memopt.kernels.depthwise import Convolve, Depthwise, Image, WeightGradient
+from memopt.kernels.fold import Fold
 from memopt.kernels.loop import MAX_ROW
 from memopt.kernels.loop_batch import LoopBatch
 from memopt.kernels.primitives import PRIMITIVES
+from memopt.kernels.short_attention import ShortAttention, ShortAttentionBackward
 from memopt.plan.machine import Machine
 
 
@@ -119,6 +121,20 @@ def carry_every_value_of_a_depthwise_kernel():
         assert "ld.global.b32" in text and "ld.global.b16" not in text and ".shared" not in text
 
 
+def keep_two_programs_of_short_attention_on_a_multiprocessor():
+    shape, strides = (2, 2, 257, 64), ((128, 64, 256),) * 8
+    forward = ShortAttention(shape, 257, strides[:4], 0.125, torch.bfloat16)
+    for kernel in (forward, ShortAttentionBackward(shape, 257, strides, 0.125, torch.bfloat16)):
+        compiled = launch.compile_for(kernel.launch(), 90)
+        assert "wgmma" in compiled.asm["ptx"] and compiled.metadata.shared <= 113 << 10
+
+
+def store_a_fold_in_wide_accesses():
+    shapes = (8, 3, 224, 224), (150528, 1, 672, 3), (8, 16, 115, 115)
+    kernel = Fold(*shapes, (2, 2), (3, 3), (torch.float32, torch.bfloat16))
+    assert "st.global.v4" in launch.compile_for(kernel.launch(), 80).asm["ptx"]
+
+
 def test_kernels_compile():
     tests = pathlib.Path(__file__).parents[1]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -146,3 +162,5 @@ if __name__ == "__main__":
     fit_every_walk_of_a_product_in_shared_memory()
     keep_wide_accesses_in_a_batch()
     carry_every_value_of_a_depthwise_kernel()
+    keep_two_programs_of_short_attention_on_a_multiprocessor()
+    store_a_fold_in_wide_accesses()

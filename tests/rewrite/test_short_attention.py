@@ -164,6 +164,15 @@ def test_other_attention_keeps_the_library(device, shape, dtype, settings):
     assert OURS.isdisjoint(step_names(model))
 
 
+@pytest.mark.parametrize(("length", "ours"), [(50, True), (128, False), (197, True), (256, False)])
+def test_inference_keeps_the_library_where_its_tiles_are_full(device, length, ours):
+    model = Lambda(lambda x: F.scaled_dot_product_attention(x.sin(), x.cos(), x))
+    x = torch.empty(1, 1, length, 64, device=device, dtype=torch.float16)
+    with torch.no_grad():
+        memopt.optimize(model, example_inputs=x, kernels="triton")
+    assert ("short_attention" in step_names(model)) == ours
+
+
 @pytest.mark.gpu
 def test_offsets_beyond_two_to_the_31(device):
     if torch.cuda.mem_get_info()[0] < 20 << 30:
