@@ -3,9 +3,10 @@
 Those that read only weights, such as their casts, run early, with the first of their family. Those
 that only finish a gradient run late, with the last. Either keeps tensors for longer than the search
 thought, and does so only where that raises no peak. So a tight budget gets smaller batches.
+The bodies of loops over tiles are in line here, and nothing moves into one or out of it.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,10 +27,8 @@ def batched(problem: Problem, slots: Sequence[Slot], saved_outside: bool) -> lis
     if problem.lookahead or not problem.costs.machine.triton:  # the link needs all spare room
         return list(slots)
     batcher = _Batcher(_Room(Timeline(problem, slots), saved_outside))
-    early = batcher.early_batches()
-    # CUDA graphs replay a gradient's last loop cheaply, and into the arena.
-    late = [] if problem.allowance.nbytes else batcher.late_batches()
-    return _rearranged(slots, [each for each in (*early, *late) if len(each) >= _FEWEST])
+    batches = *batcher.early_batches(), *batcher.late_batches()
+    return _rearranged(slots, [each for each in batches if len(each) >= _FEWEST])
 
 
 def _rearranged(slots: Sequence[Slot], batches: Iterable[list[int]]) -> list[Slot]:
@@ -50,6 +49,15 @@ def _rearranged(slots: Sequence[Slot], batches: Iterable[list[int]]) -> list[Slo
         if now not in places:
             placed.append((place, now if place > now else -1, slot))
     return [slot for *_, slot in sorted(placed, key=lambda each: each[:2])]
+
+
+def _bodies(slots: Sequence[Slot]) -> Iterator[int | None]:
+    """For each slot, where the part of a loop's body that it is in starts."""
+    start = None
+    for now, (op, _, _) in enumerate(slots):
+        if op.form in (Form.TILES, Form.REPEATS, Form.ENDS):
+            start = None if op.form is Form.ENDS else now
+        yield start
 
 
 class _Longer(NamedTuple):
@@ -105,16 +113,17 @@ class _Batcher:
             self.writes[life.start].append(life)
             for now in life.uses[1:]:
                 self.reads[now].append(life)
+        self.bodies = list(_bodies(self.slots))
         self.stops: dict[Life, int] = {}  # of those that now live longer
 
     def _family(self, now: int) -> Hashable | None:
         op, _, recomputed = self.slots[now]
         if op.form is not Form.LOOP or sum(s.nbytes for s in (*op.reads, *op.writes)) > _SMALL:
             return None
-        if any(life.overwrites for life in self.writes[now]):
+        if any(life.overwrites for life in self.writes[now]) or any(s.window for s in op.touched()):
             return None
         found = self.problem.costs.in_triton(op) and family(op)
-        return (found, recomputed, op.backward) if found else None
+        return (found, recomputed, op.backward, self.bodies[now]) if found else None
 
     def _pauses(self, op: Op) -> bool:
         """Whether the caller's code may run next."""

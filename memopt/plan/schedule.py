@@ -24,12 +24,12 @@ def schedule(
     slots = [slot._replace(op=op) for slot, op in zip(backwards, ops) if op is not None]
     slots = TiledTimeline(problem, slots[::-1]).rolled() if problem.axis else slots[::-1]
     slots = staged(problem, _deliver_late(problem, slots))
-    slots = batched(problem, slots, not (whole or problem.allowance.nbytes))
     fetches = [op for op, _, _ in slots if transfers.HALVES.get(op.kind) is transfers.FETCHING]
     slots = overlapped(problem, slots, tight)
     waiting = waiting_seconds(problem, slots)
+    opened = batched(problem, list(_opened(slots)), not (whole or problem.allowance.nbytes))
     return dataclasses.replace(
-        freeze(Timeline(problem, list(_opened(slots)))),
+        freeze(Timeline(problem, opened)),
         seconds=problem.costs.total_seconds([slot.op for slot in slots]) + waiting,
         waiting_seconds=waiting,
         fetches=tuple(dict.fromkeys(fetches)),

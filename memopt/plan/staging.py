@@ -1,6 +1,7 @@
 """Make small gradients in the arena, and copy them out many at a time.
 
-Each would otherwise be an allocation at a new address, which no CUDA graph can write to.
+Each would otherwise be an allocation at a new address, which no CUDA graph can write to. One that
+is only a cast of a tensor in the arena needs no copy: its cast waits, and runs beside the copies.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ from .problem import Problem
 from .timeline import Slot
 
 _BATCHES = 6
+_WORTH_CASTING_LATE = 1 << 20  # bytes
 
 
 def staged(problem: Problem, slots: Sequence[Slot]) -> list[Slot]:
@@ -24,18 +26,23 @@ def staged(problem: Problem, slots: Sequence[Slot]) -> list[Slot]:
     b.backward, b.name = True, "stage"
     allocated = {s for op, _, _ in slots if op.form is Form.ALLOCATES for s in op.writes}
     result: list[Slot] = []
-    waiting: list[tuple[Slot, View]] = []
+    waiting: list[tuple[Op, View]] = []  # deliveries, each with what it is to give out
+    casts: dict[View, Op] = {}  # of those
 
     def flush(base: int) -> None:
-        if waiting:
-            sources = [view for _, view in waiting]
-            copies = [b.new(view.shape, view.dtype, view.strides) for view in sources]
-            b.emit(COPY_OUT, sources, copies, name="copy_out")
+        sources = [view for _, view in waiting if view not in casts]
+        copies = {view: b.new(view.shape, view.dtype, view.strides) for view in sources}
+        result.extend(Slot(op, base) for op in casts.values())
+        if copies:
+            b.emit(COPY_OUT, list(copies), list(copies.values()), name="copy_out")
             result.append(Slot(b.ops.pop(), base))
-            for (slot, _), copy in zip(waiting, copies):
-                op = dataclasses.replace(slot.op, args=(copy,), reads=(copy.storage,))
-                result.append(Slot(op, base))
-            waiting.clear()
+        for op, view in waiting:
+            given = copies.get(view, view)
+            result.append(
+                Slot(dataclasses.replace(op, args=(given,), reads=(given.storage,)), base)
+            )
+        waiting.clear()
+        casts.clear()
 
     most = max(16, len(program.receivers) // _BATCHES)
     for slot in slots:
@@ -46,8 +53,11 @@ def staged(problem: Problem, slots: Sequence[Slot]) -> list[Slot]:
             if view.storage in allocated:
                 view = b.copy(view, b.like(view))
                 result.append(Slot(b.ops.pop(), slot.base))
-            _move_up_to_its_source(result, view.storage, allocated)
-            waiting.append((slot, view))
+            if cast := _take_out_cast(result, view, allocated):
+                casts[view] = cast
+            else:
+                _move_up_to_its_source(result, view.storage, allocated)
+            waiting.append((op, view))
             if len(waiting) >= most or sum(each.nbytes for _, each in waiting) >= largest:
                 flush(slot.base)
             continue
@@ -56,17 +66,34 @@ def staged(problem: Problem, slots: Sequence[Slot]) -> list[Slot]:
     return result
 
 
+def _written_at(slots: Sequence[Slot], storage: Storage, before: int) -> int:
+    return next((at for at in reversed(range(before)) if storage in slots[at].op.writes), -1)
+
+
+def _conversion(slots: Sequence[Slot], gradient: Storage) -> tuple[int, int] | None:
+    """Where it is made, if that only converts a result of backward; and where that is made."""
+    now = _written_at(slots, gradient, len(slots))
+    if now < 0 or (op := slots[now].op).form is not Form.LOOP:
+        return None
+    if not len(op.reads) == 1 == len(op.writes):
+        return None
+    source = _written_at(slots, op.reads[0], now)
+    plain = source >= 0 and slots[source].op.backward and not slots[source].op.effect
+    return (now, source) if plain else None
+
+
+def _take_out_cast(slots: list[Slot], gradient: View, allocated: set[Storage]) -> Op | None:
+    """The loop that makes it, if that can wait without holding more memory than it would."""
+    if gradient.nbytes < _WORTH_CASTING_LATE or not (found := _conversion(slots, gradient.storage)):
+        return None
+    (source,) = slots[now := found[0]].op.reads
+    shared = any({source, gradient.storage} & {*each.op.reads} for each in slots[now + 1 :])
+    if shared or source in allocated or source.nbytes > gradient.nbytes:
+        return None
+    return slots.pop(now).op
+
+
 def _move_up_to_its_source(slots: list[Slot], gradient: Storage, allocated: set[Storage]) -> None:
     """What a call allocates cannot outlast a CUDA graph, so it goes to the arena at once."""
-
-    def written_at(storage: Storage, before: int) -> int:
-        return next((at for at in reversed(range(before)) if storage in slots[at].op.writes), -1)
-
-    def only_converts(op: Op) -> bool:
-        return op.form is Form.LOOP and len(op.reads) == 1 == len(op.writes)
-
-    now = written_at(gradient, len(slots))
-    if now >= 0 and only_converts(op := slots[now].op) and op.reads[0] in allocated:
-        source = written_at(op.reads[0], now)
-        if slots[source].op.backward and not slots[source].op.effect:
-            slots.insert(source + 1, slots.pop(now))
+    if (found := _conversion(slots, gradient)) and slots[found[0]].op.reads[0] in allocated:
+        slots.insert(found[1] + 1, slots.pop(found[0]))

@@ -6,11 +6,13 @@ import dataclasses
 import pytest
 import torch
 from compare import assert_planned
-from planning import plan_of, planned
+from planning import cuda_graphs_for_small_models, in_the_last_form, plan_of, planned
 from torch import nn
 
 import memopt
-from memopt.plan import schedule
+from memopt.ir import Form
+from memopt.ops.housekeeping import COPY_OUT
+from memopt.plan import schedule, staging
 from memopt.plan.planner import candidates
 
 LAYERS = 26
@@ -49,6 +51,31 @@ def test_weights_are_cast_in_one_launch_and_their_gradients_in_a_few(device):
     assert len(casts(plan_of(ours), True)) <= LAYERS / 2
     assert max(len(op.members) for op in casts(plan_of(ours), True)) <= 1 + LAYERS / 8
     assert_planned(ours)
+
+
+def test_each_tile_casts_its_weights_in_few_launches(device):
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8), *mlp(device)[:4])
+    model, x = model.to(device), torch.randn(8, 8, device=device)
+    with in_the_last_form(2), torch.no_grad(), torch.autocast(device.type, torch.float16):
+        ours = memopt.optimize(copy.deepcopy(model), kernels="triton")
+        torch.testing.assert_close(ours(x), model(x), atol=1e-3, rtol=1e-2)
+    ops = [each.op for each in plan_of(ours).schedule.instructions]
+    forms = [op.form for op in ops]
+    each_trip = ops[forms.index(Form.REPEATS) : forms.index(Form.ENDS)]
+    assert max(len(op.members) for op in each_trip) >= 3
+
+
+def test_beside_cuda_graphs_a_large_gradient_is_cast_straight_out_of_the_arena(device, monkeypatch):
+    monkeypatch.setattr(staging, "_WORTH_CASTING_LATE", 256)
+    model, x = mlp(device), torch.randn(64, 8, device=device, dtype=torch.bfloat16)
+    model.append(nn.Linear(8, 2, device=device))
+    with cuda_graphs_for_small_models():
+        ours = memopt.optimize(copy.deepcopy(model), kernels="triton")
+        got = step(ours, x)
+    assert all(map(torch.equal, got, step(memopt.optimize(model, kernels="torch"), x)))
+    ops = [each.op for each in plan_of(ours).schedule.instructions]
+    assert sum(len(op.writes) for op in ops if op.kind is COPY_OUT) == 2  # the small layer's
+    assert len(casts(plan_of(ours), True)) <= LAYERS / 2
 
 
 @pytest.mark.parametrize("rows", [4, 512])  # weights set the peak, or activations do
