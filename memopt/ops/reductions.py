@@ -20,6 +20,7 @@ from .cross_entropy import WIDE
 
 aten = torch.ops.aten
 _FEW = 8  # slices that are added up in one pass, such as the heads that share a key
+_STEPS_FROM_A_NORM = 4  # itself, a residual sum, a cast and dropout
 
 
 def _by_rows(op: Op, operand: View, place: Place) -> Places | None:
@@ -39,10 +40,22 @@ _ALONG_ONE_DIM = {aten.logsumexp.default: _WITH_A_COPY} | dict.fromkeys(
 )
 
 
-def _scales_a_norm(b: Builder, node: fx.Node, x: View, dims: list[int]) -> bool:
-    """Whether it may be the gradient of a norm's weight, beside which rows are summed too."""
+def _beside_row_sums(b: Builder, node: fx.Node, x: View, dims: list[int]) -> bool:
+    """Whether it may join a norm's backward: as its weight's gradient, or that of a bias before."""
     last, of_product = len(x.shape) - 1, node.all_input_nodes[0].target is aten.mul.Tensor
-    return b.backward and of_product and dims == list(range(last)) and b.fits_in_rows(x, [last])
+    of_columns = b.backward and dims == list(range(last)) and b.fits_in_rows(x, [last])
+    return of_columns and (of_product or _scaled_by_row(b, x, x.shape[last], _STEPS_FROM_A_NORM))
+
+
+def _scaled_by_row(b: Builder, x: View, width: int, steps: int) -> bool:
+    """Whether so few elementwise steps of backward make it from a number for each of its rows."""
+    if not (steps and (mapped := b.fact(Mapped, x.storage)) and mapped.stage[0]):
+        return False
+    return any(
+        (each.shape[-1:] == (1,) and hint(each.numel * width) == hint(x.numel))
+        or _scaled_by_row(b, each, width, steps - 1)
+        for each in mapped.value.views()
+    )
 
 
 def _total(b: Builder, node: fx.Node, x: View, dims: Any, keepdim: bool, mean: bool) -> View | None:
@@ -57,7 +70,7 @@ def _total(b: Builder, node: fx.Node, x: View, dims: Any, keepdim: bool, mean: b
         parts = (term(views.narrow(x, dims[0], at, 1)) for at in range(x.shape[dims[0]]))
         total = b.map(functools.reduce(operator.add, parts), accumulator(x.dtype))
     else:
-        (total,) = b.sums([term(x)], x, dims, whole_rows=_scales_a_norm(b, node, x, dims))
+        (total,) = b.sums([term(x)], x, dims, whole_rows=_beside_row_sums(b, node, x, dims))
     if mean or total.dtype != result.dtype:
         share = varying(1 / math.prod(x.shape[dim] for dim in dims))
         total = b.map(term(total) * share if mean else term(total), result.dtype)

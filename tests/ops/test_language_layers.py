@@ -189,3 +189,14 @@ def test_a_backward_may_count_rows_by_index(device):
 
     x, picks = torch.randn(4, device=device), torch.tensor([1, 1, 3], device=device)
     assert_matches_eager(Lambda(lambda x, picks: Shared.apply(x, picks)), x, picks)
+
+
+def test_a_bias_gradient_is_summed_in_the_backward_of_the_norm_after_it(device):
+    def function(linear, norm, x):
+        return norm(x + linear(x))
+
+    model = Lambda(function, nn.Linear(520, 520), nn.LayerNorm(520)).to(device)
+    x = torch.randn(2, 40, 520, device=device)
+    (plan,) = memopt.status(assert_matches_eager(model, x, kernels="triton")).plans
+    sums = (sum(bool(s.splits) for s in op.nest.statements) for op in plan.schedule.program.ops)
+    assert list(filter(None, sums)) == [3]
