@@ -17,7 +17,7 @@ from .. import compat
 from . import blocks, link, pending
 from .residence import Residence, move
 
-_LANES = 2  # so that one piece of a sum comes up while the last goes down
+_LANES = 2  # so that one piece of a sum comes up while the last is added
 
 
 class _Journey(NamedTuple):

@@ -69,10 +69,25 @@ def download(pairs: Pairs, device: torch.device) -> Arrival:
 
 
 def add(home: torch.Tensor, new: torch.Tensor, scratch: torch.Tensor, lane: int) -> Arrival:
-    """Leave their sum in both. One lane's sums run in turn, so they may share their `scratch`."""
+    """Leave their sum in both. One lane's sums run in turn, so they may share their `scratch`.
 
-    def work() -> None:
+    The sum goes down outside the lane, which is then free to bring the next piece up.
+    """
+
+    summed, device = streams.Fence(), new.device
+
+    def sum_up() -> None:
         _copy([(scratch, home)])
-        _copy([(home, new.add_(scratch))])
+        new.add_(scratch)
+        summed.set(streams.current(device))
 
-    return _beside(f"sums {lane}", work, new.device)
+    def send() -> None:
+        summed.hold(streams.current(device))
+        _copy([(home, new)])
+
+    lane_arrives = _beside(f"sums {lane}", sum_up, device)
+    try:
+        return _beside("down", send, device)
+    except BaseException:
+        lane_arrives()
+        raise

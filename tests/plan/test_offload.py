@@ -154,3 +154,13 @@ def test_under_a_cap_that_holds_the_weights_an_idle_link_spares_products(memory,
     placement = memopt.status(model).placement
     assert (placement.host.weights, placement.host.activations > 0) == (0, parks)
     assert all(op.kind is transfers.HIDDEN_FETCH for op in plan_of(model).schedule.fetches)
+
+
+def test_while_forward_waits_for_weights_their_smaller_casts_are_parked():
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(48)))
+    x = torch.randn(256, 512)
+    with priced_as("H100", link_bytes_per_second=1e10), torch.autocast("cpu", torch.bfloat16):
+        memopt.optimize(model, example_inputs=x, memory="24MiB", device="cpu")
+    schedule = plan_of(model).schedule
+    backward = schedule.instructions[schedule.boundary :]
+    assert sum(each.op.kind is transfers.STREAMING.start for each in backward) <= 12
