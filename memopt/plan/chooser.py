@@ -181,7 +181,8 @@ def _quick(candidates: Candidates, slowdown: float) -> StepPlan:
     rescues = whole.peak_bytes > eager_peak >= spilled.peak_bytes and saving > _WORTH_SPILLING / 16
     plan = spilled if worthwhile or rescues else whole
     if _spills_hold_it_up(candidates, plan):
-        return min(plan, _within(candidates, eager_peak) or plan, key=lambda each: each.seconds)
+        kept = whole if whole.peak_bytes <= eager_peak else _within(candidates, eager_peak)
+        return min(plan, kept or plan, key=lambda each: each.seconds)
     if plan.peak_bytes > 1.01 * eager_peak + _WORTH_SPILLING / 16:
         return _within(candidates, eager_peak) or min(plan, spilled, key=lambda p: p.peak_bytes)
     return plan

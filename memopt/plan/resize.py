@@ -13,6 +13,7 @@ from .plan import Plan
 class Fit(NamedTuple):
     offsets: list[int]  # of the plan's buffers
     arena_bytes: int
+    outside_bytes: int
     blocks: tuple[int, ...]
     peak_bytes: int
     saved_bytes: int
@@ -97,6 +98,7 @@ class Resizer:
         return Fit(
             offsets,
             arena_bytes,
+            outside,
             tuple(block * outside // plan.outside_bytes for block in plan.blocks),
             self.fixed + arena_bytes + outside + snapshots,
             int(self.saved @ sizes) + snapshots + arena_bytes * self.keeps_arena,

@@ -55,7 +55,8 @@ class _Shelf:
             self.usable = not any(each["is_expandable"] for each in torch.cuda.memory_snapshot())
             self.splits = self.usable and compat.cuda.splits_blocks_exactly()
             torch.cuda.empty_cache()  # smaller blocks would stay reserved
-            self.largest = max(needs[0], self.largest[0]), max(needs[1], self.largest[1])
+            # The largest arena is gone too. Were it remembered, all that grow to it would pile up.
+            self.largest = needs[0], max(needs[1], self.largest[1])
             emptied = True
         self.frees = _frees(device) if emptied else self.frees
         return emptied
@@ -76,12 +77,16 @@ def _shelf(device: torch.device) -> _Shelf:
 
 
 def lease(
-    nbytes: int, device: torch.device, beside: Sequence[int] = (), lends: bool = False
+    nbytes: int,
+    device: torch.device,
+    beside: Sequence[int] = (),
+    outside_bytes: int = 0,
+    lends: bool = False,
 ) -> torch.Tensor:
-    """`beside` are the blocks for the rest of the step to carve up."""
+    """The rest of the step holds `outside_bytes`, and `beside` are blocks for it to carve up."""
     if (
         device.type != "cuda"
-        or nbytes + sum(beside) <= _SMALL
+        or nbytes + outside_bytes <= _SMALL
         or torch.version.hip
         or torch.cuda.is_current_stream_capturing()
         or torch.cuda.get_allocator_backend() != "native"
@@ -92,7 +97,7 @@ def lease(
         needed = lending.block_bytes(nbytes) if lends else nbytes
         if lends:
             shelf.fit_closely(needed)
-        emptied = shelf.make_room((needed, sum(beside)), device)
+        emptied = shelf.make_room((needed, max(outside_bytes, sum(beside))), device)
         if whole_blocks.are_kept():
             nbytes = shelf.largest[0]  # a smaller arena could not have that block
         elif emptied and beside and shelf.usable:

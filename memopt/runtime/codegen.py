@@ -88,11 +88,12 @@ class Writer(InstructionWriter):
         return f"def {header}:\n{text}\n"
 
     def opening(self) -> list[str]:
-        nbytes, blocks = self.arena_bytes, self.plan.blocks
-        needs = ("fit.arena_bytes", "fit.blocks") if self.symbolic else (nbytes, blocks)
-        beside = () if self.in_backward else needs[1]
-        lends = ", True" * bool(self.plan.loans)
-        lines = [f"if arena is None: arena = lease({needs[0]}, device, {beside}{lends})"]
+        plan = self.plan
+        nbytes, beside = f"{self.arena_bytes}", f"{plan.blocks}, {plan.outside_bytes}"
+        if self.symbolic:
+            nbytes, beside = "fit.arena_bytes", "fit.blocks, fit.outside_bytes"
+        rest = "(), 0" if self.in_backward else beside
+        lines = [f"if arena is None: arena = lease({nbytes}, device, {rest}, {bool(plan.loans)})"]
         if self.stretches:
             lines.append(f"replays = cuda_graphs.find(given, arena, {not self.in_backward})")
         return lines

@@ -13,7 +13,8 @@ from torch import nn
 import memopt
 from memopt.plan import chooser, replaying, search
 from memopt.plan.budget import Budget
-from memopt.plan.planner import plan_step
+from memopt.plan.planner import candidates, plan_step
+from memopt.plan.step import Allowance
 
 
 class Block(nn.Sequential):
@@ -52,6 +53,22 @@ def test_each_call_site_of_one_graph_has_its_own_plan(device):
     assert step_bytes(ours, x) <= 1.03 * budget
     torch.testing.assert_close(observe(ours, [x]), observe(eager, [x]), rtol=1e-4, atol=1e-3)
     assert_planned(ours)
+
+
+def test_a_small_graph_that_the_host_holds_up_does_not_cost_the_default_its_savings():
+    def function(block, x):
+        x = block(x)
+        torch._dynamo.graph_break()
+        return x.cumsum(0).cumsum(1).sum()
+
+    x = torch.randn(1 << 13, 32, requires_grad=True)
+    with priced_as("H100"):
+        step, machine, *_ = planned(memopt.optimize(Lambda(function, Block(depth=8)), x))
+    found = candidates(step, machine, {}, allowance=Allowance(2 << 20))
+    slack = Budget(slowdown=1.5)
+    plan = chooser.choose(found, slack)
+    assert chooser._spills_hold_it_up(found, plan)
+    assert plan.peak_bytes < 0.7 * plan.eager_peak_bytes
 
 
 def test_a_tighter_budget_never_gives_a_higher_peak_across_graphs():

@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import memopt
-from memopt.runtime import cuda_graphs
+from memopt.runtime import arena, cuda_graphs
 
 pytestmark = pytest.mark.gpu
 
@@ -169,6 +169,17 @@ def test_what_stays_long_does_not_split_the_steps_blocks(budget, micro_batches):
         optimizer.zero_grad()
     allowed = 1.1 * torch.cuda.max_memory_allocated() + before + (256 << 20)
     assert torch.cuda.max_memory_reserved() <= allowed
+
+
+def test_arenas_that_grow_do_not_pile_up_after_the_cache_was_emptied():
+    device, mib = torch.device("cuda", torch.cuda.current_device()), 1 << 20
+    arena.release()
+    arena.lease(900 * mib, device)
+    arena.lease(100 * mib, device, (), 64 * mib)  # more beside it, so the cache is emptied
+    before = torch.cuda.memory_reserved()
+    for size in (500, 600, 700):
+        arena.lease(size * mib, device)
+    assert torch.cuda.memory_reserved() - before <= 700 * mib
 
 
 def without_a_compiler():
