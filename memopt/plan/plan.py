@@ -26,7 +26,6 @@ class Plan:
     outputs_share: int  # of the peak: what goes if the caller drops the outputs before backward
     blocks: tuple[int, ...]  # that the allocator starts with, for all that is beside the arena
     waste_bytes: int  # reserved, beyond the most that is allocated
-    accumulates: bool  # it expects each gradient to be added to an earlier one, and then freed
     triton: bool
     alignment: int
     order: tuple[tuple[int, int], ...]  # with symbolic sizes: pairs of a lower and an upper buffer

@@ -1,8 +1,7 @@
-"""Move what outlasts a step out of the blocks that steps carve up.
+"""Move a new optimizer's state out of the blocks that steps carve up.
 
-A new optimizer's state is made in whatever the first backward left free, and so are the gradients
-that later micro-batches add to. The next step would then find no room for its large tensors, and
-reserve new blocks.
+It is made just after the first backward, in whatever that left free, and would stay there for good.
+The next step would then find no room for its large tensors, and reserve new blocks.
 """
 
 import bisect
@@ -58,16 +57,6 @@ def _stepped(optimizer: Optimizer, *_: Any) -> None:
     with contextlib.suppress(torch.OutOfMemoryError):
         for each in lodgers:
             compat.memory.move([each], _elsewhere)
-
-
-def apart(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """The same values, outside those blocks."""
-    if gradient is None or not (gradient.is_cuda and compat.tensors.is_plain(gradient)):
-        return gradient
-    if gradient.nbytes > _SMALL and not torch.cuda.is_current_stream_capturing():
-        with contextlib.suppress(torch.OutOfMemoryError):
-            return _elsewhere(gradient).copy_(gradient)
-    return gradient
 
 
 def _elsewhere(tensor: torch.Tensor) -> torch.Tensor:
