@@ -91,3 +91,8 @@ def device_waits_postponed() -> Iterator[None]:
             postponed = functools.partial(later, getattr(torch._C, name))
             stack.enter_context(replaced(torch._C, name, postponed))
         yield
+
+
+def blocks_freed(device: torch.device) -> int:
+    """How many the allocator has given back to the device so far."""
+    return torch.cuda.memory_stats_as_nested_dict(device)["num_device_free"]

@@ -151,6 +151,7 @@ class Cap:
         # Outside plans, autocast would keep a copy of every weight on the card.
         caches, loss_bytes = torch.is_autocast_cache_enabled(), self._loss_bytes
         self._count_strangers()
+        whole_blocks.start_afresh(self.device)
         with self.limited():
             self.settle()
             torch.set_autocast_cache_enabled(False)

@@ -17,7 +17,7 @@ from .. import compat
 from . import blocks, link, pending
 from .residence import Residence, move
 
-_LANES = 2  # so that one piece of a sum comes up while the last is added
+_LANES = 3  # so that one piece of a sum comes up while the last is added
 
 
 class _Journey(NamedTuple):
@@ -29,7 +29,7 @@ class _Journey(NamedTuple):
 class Sender:
     def __init__(self, residence: Residence, lookahead: int) -> None:
         """What is under way takes at most `lookahead` bytes."""
-        self.residence, self.piece = residence, max(16, lookahead // 128 * 16)
+        self.residence, self.piece = residence, max(16, lookahead // 256 * 16)
         self.room = lookahead - _LANES * self.piece
         self._journeys, self._scratch = deque[_Journey](), list[torch.Tensor]()
         self._lanes = itertools.cycle(range(_LANES))

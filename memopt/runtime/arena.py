@@ -47,7 +47,7 @@ class _Shelf:
 
     def make_room(self, needs: tuple[int, int], device: torch.device) -> bool:
         """Returns whether the cache has been emptied since the last lease, by anyone."""
-        emptied = _frees(device) != self.frees
+        emptied = compat.cuda.blocks_freed(device) != self.frees
         if emptied and any(self.largest):
             self.largest = needs
         elif needs[0] > self.largest[0] or needs[1] > self.largest[1]:
@@ -58,12 +58,8 @@ class _Shelf:
             # The largest arena is gone too. Were it remembered, all that grow to it would pile up.
             self.largest = needs[0], max(needs[1], self.largest[1])
             emptied = True
-        self.frees = _frees(device) if emptied else self.frees
+        self.frees = compat.cuda.blocks_freed(device) if emptied else self.frees
         return emptied
-
-
-def _frees(device: torch.device) -> int:
-    return torch.cuda.memory_stats_as_nested_dict(device)["num_device_free"]
 
 
 _shelves: dict[tuple[int, int], _Shelf] = {}

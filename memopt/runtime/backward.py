@@ -15,7 +15,6 @@ import torch
 
 from .. import compat
 from ..ir import Pattern
-from . import lodgers
 from .executable import Executable
 from .forward import Forward, Left
 from .plain import plain_execution
@@ -58,7 +57,6 @@ class Backward:
         self.bypassed: set[int] = set()
         self.passes: list[_Pass] = []
         self.ready: dict[int, torch.Tensor] = {}  # gradients, by receiver
-        self.lasting: set[int] = set()  # receivers whose gradients later calls will add to
         self.comparisons: list[Comparison] = []  # to finish before a gradient is given out
 
     def arrive(self, output: int, tangent: torch.Tensor | None) -> None:
@@ -79,8 +77,7 @@ class Backward:
         for each in self.passes:
             self._advance(each, receivers)
         while self.comparisons:
-            self._work_ahead(comparison := self.comparisons.pop())
-            comparison.finish()
+            self._finish(self.comparisons.pop())
         running, self.passes = self.passes, [each for each in self.passes if each.owed]
         if running and not self.passes and forward.executable.plan.outputs_share:
             forward.owner.saw_outputs(bool(forward.large_outputs))
@@ -91,17 +88,8 @@ class Backward:
             forward.spent.add(stage)
             if len(forward.spent) == len(self.topology.stages):
                 forward.release()
-        found = list(map(self._take, receivers))
+        found = [self.ready.pop(receiver, None) for receiver in receivers]
         return list(map(self.passed_on, receivers, found)) if self.passed_on else found
-
-    def _take(self, receiver: int) -> torch.Tensor | None:
-        gradient = self.ready.pop(receiver, None)
-        return lodgers.apart(gradient) if receiver in self.lasting else gradient
-
-    def _first_gradients(self, inputs: Sequence[torch.Tensor]) -> set[int]:
-        receivers = enumerate(self.forward.owner.program.receivers)
-        given = ((at, inputs[each.position]) for at, each in receivers if each.is_input)
-        return {at for at, x in given if x.is_leaf and x.grad is None}
 
     def _has_stages_to_come(self) -> bool:
         nodes = self.forward.stage_nodes
@@ -131,6 +119,14 @@ class Backward:
                 wanted.discard(delivery[0])
             if not current.owed:  # what is left can only be collectives
                 next(current.code, None)
+
+    def _finish(self, comparison: Comparison) -> None:
+        """Where weights stream it waits until the end, as theirs does. The link would run dry."""
+        if self.forward.owner.program.streamed:
+            compat.autograd.after_backward(comparison.finish)
+            return
+        self._work_ahead(comparison)
+        comparison.finish()
 
     def _work_ahead(self, comparison: Comparison) -> None:
         """Queue later stages until it is ready. To wait instead would let the device run dry."""
@@ -217,8 +213,6 @@ class Backward:
                 self.comparisons.append(left.watch.check(executable.reads))
         if last:
             self.may_work_ahead = not hooked and self._can_hold_gradients(recording.inputs)
-            if executable.plan.accumulates and executable.plan.blocks and not forward.owner.job:
-                self.lasting = self._first_gradients(recording.inputs)
             forward.owner.saw(pattern)
             forward.release()
         awaited = pattern.present - tangents.keys()

@@ -15,6 +15,7 @@ _UNSPLIT = "max_split_size_mb:21"  # tensors of a few MiB share blocks of 20
 
 _jobs: dict[int, weakref.finalize] = {}
 _before: list[str] = []  # the allocator's settings
+_frees: dict[torch.device, int] = {}  # when the last step started
 
 
 def keep_for(job: object) -> None:
@@ -41,6 +42,18 @@ def _forget(key: int) -> None:
     del _jobs[key]
     if not _jobs:
         compat.cuda.set_allocator_settings(_before.pop())
+
+
+def start_afresh(device: torch.device) -> None:
+    """Before a step. If the last one had to trade blocks, this one will not want those it left.
+
+    Giving them back now, while the card is idle, spares a wait in the middle of the step.
+    """
+    if _jobs and device.type == "cuda":
+        if _frees.get(device) not in (None, frees := compat.cuda.blocks_freed(device)):
+            torch.cuda.empty_cache()
+            frees = compat.cuda.blocks_freed(device)
+        _frees[device] = frees
 
 
 def are_kept() -> bool:

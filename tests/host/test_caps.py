@@ -22,6 +22,7 @@ from host.capped import (
 )
 from memory import weights_freed_at_once
 from torch import optim
+from torch.utils.checkpoint import checkpoint
 
 import memopt
 from memopt import cuda_driver, host_memory
@@ -169,6 +170,21 @@ def test_a_weight_that_changes_before_backward_is_an_error(write):
     loss = model(batch(1))
     model.layers[3].weight.data.mul_(2) if write == "data" else optimizer.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_so_is_a_buffer_that_backward_recomputes_from():
+    model = network()
+    model.register_buffer("scale", torch.ones(100, WIDTH))
+
+    def stack(layers, x):
+        x = checkpoint(lambda x: (x + model.scale).tanh(), x, use_reentrant=False)
+        return Tied.stack(layers, x)
+
+    model.stack = stack
+    loss = capped(model)(batch(0, rows=100))
+    model.scale.data.add_(1)
+    with pytest.raises(RuntimeError, match="recomputes part of forward"):
         loss.backward()
 
 
