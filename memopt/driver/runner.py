@@ -22,6 +22,7 @@ from ..plan.step import GraphCall, Policy, Pruned, gradient_bytes
 from ..plan.verify import InvalidPlan
 from ..rewrite.concatenate import with_concatenation_in_place
 from ..rewrite.depthwise import with_depthwise_kernels
+from ..rewrite.embeddings import with_embedding_kernels
 from ..rewrite.patterns import for_tangents
 from ..rewrite.products import with_fused_products
 from ..rewrite.short_attention import with_short_attention
@@ -51,6 +52,8 @@ class Runner:
     ) -> None:
         self.graph, self.policy, self.machine = graph, policy, machine
         self.program, self.eager_program, results = programs
+        if machine.triton:
+            self.program = with_embedding_kernels(self.program)
         if machine.fuses_products:
             self.program = with_short_attention(with_depthwise_kernels(self.program))
         self.guards = Guards(self.program.symbols)

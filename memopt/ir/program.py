@@ -98,6 +98,10 @@ class Program:
             lines += [f"{'':13}{each}" for each in op.body]
         return "\n".join(lines)
 
+    def with_replaced(self, replaced: Mapping[Op, Iterable[Op]]) -> Program:
+        ops = tuple(new for op in self.ops for new in replaced.get(op, [op]))
+        return replace(self, ops=ops) if replaced else self
+
     def without_unused(self, also: Iterable[Storage] = ()) -> Program:
         wanted = [*(view.storage for view in self.outputs), *also]
         ops = [op for op in needed_ops(reversed(self.ops), wanted, False) if op is not None]

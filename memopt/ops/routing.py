@@ -19,9 +19,12 @@ aten = torch.ops.aten
 _NARROWEST = 32  # columns
 
 
-def _by_target(targets: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _by_target(targets: torch.Tensor, count: int, skipped: int) -> tuple[torch.Tensor, ...]:
     """The rows in the order of their targets, and where each target starts."""
-    ranked, order = targets.remainder(count).int().sort(stable=True)
+    keys = targets.reshape(-1).remainder(count).int()
+    if skipped >= 0:
+        keys.masked_fill_(keys == skipped, count)
+    ranked, order = keys.sort(stable=True)
     every = torch.arange(count + 1, dtype=torch.int32, device=targets.device)
     return order, torch.searchsorted(ranked, every)
 
@@ -52,7 +55,11 @@ def index_backward(
         return None
     if hint(rows.shape[1]) < _NARROWEST or not count < 2**31:
         return None
-    order, starts = (b.new((size,), torch.int64) for size in (targets.numel, count + 1))
-    b.emit(_BY_TARGET, (targets, count), (order, starts), name="sort")
-    out = b.call(_SUM_ROWS, (rows, order, starts), b.new((count, rows.shape[1]), g.dtype))
-    return b.reshape(out, base.shape)
+    return b.reshape(sum_rows(b, rows, targets, b.new((count, rows.shape[1]), g.dtype)), base.shape)
+
+
+def sum_rows(b: Builder, rows: View, targets: View, out: View, skipped: int = -1) -> View:
+    """Each row of the dense `out` is the sum of those whose target it is, or zero if `skipped`."""
+    order, starts = (b.new((size,), torch.int64) for size in (targets.numel, out.shape[0] + 1))
+    b.emit(_BY_TARGET, (targets, out.shape[0], skipped), (order, starts), name="sort")
+    return b.call(_SUM_ROWS, (rows, order, starts), out)

@@ -96,11 +96,12 @@ def emit_forward(b: Builder, op: Op, trains: bool) -> list[View]:
     """Returns what its backward needs beside the tensors."""
     operands = [attention.argument(op, name) for name in _OPERANDS]
     floats = [_floats(b, operands[0])] if trains else []
-    b.emit(_FORWARD, (_scale(op), *operands), (op.results[0], *floats))
+    b.emit(_FORWARD, (_scale(op), *operands), (op.results[0], *floats), name="short_attention")
     return floats
 
 
 def emit_backward(b: Builder, op: Op, log_sums: View) -> None:
     operands = [attention.argument(op, name) for name in (*_OPERANDS, "out")]
     results = (*op.results[:3], _floats(b, operands[0]))
-    b.emit(_BACKWARD, (_scale(op), *operands, op.args[0], log_sums), results)
+    args = _scale(op), *operands, op.args[0], log_sums
+    b.emit(_BACKWARD, args, results, name="short_attention_backward")

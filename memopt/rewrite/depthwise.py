@@ -14,12 +14,11 @@ def with_depthwise_kernels(program: Program) -> Program:
     b, ops, changed = Builder(program.device), list[Op](), False
     writers = {storage: op for op in program.ops for storage in op.writes}
     for op in program.ops:
-        b.name, b.origin, b.backward = op.name, op.origin, op.backward
-        b.checkpointed, b.ops = op.checkpointed, []
+        emitted = b.in_place_of(op)
         if not depthwise.emit(b, op):
             ops.append(op)
             continue
-        first, *rest = b.ops
+        first, *rest = emitted
         if (writer := writers.get(first.reads[0])) and program.mutated.isdisjoint(writer.reads):
             first = _in_one_step(writer, first)
         ops += [first, *rest]

@@ -3,10 +3,9 @@
 The kernels take any layout, so they also do without the copies on either side of them.
 """
 
-import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ..ir import Op, Program, Storage, View, views
 from ..ir.strides import is_dense
@@ -25,25 +24,16 @@ def with_short_attention(program: Program) -> Program:
     b, readers, replaced = Builder(program.device), _readers(program), dict[Op, list[Op]]()
     outputs = {view.storage for view in program.outputs}
 
-    def replace(op: Op, name: str) -> None:
-        b.name, b.origin, b.backward = name, op.origin, op.backward
-        b.checkpointed, b.ops = op.checkpointed, replaced.setdefault(op, [])
-
     for forward in (op for op in suited if not attention.is_backward(op)):
         notes = forward.writes[1:]  # what the library leaves for its own backward
         backwards = dict.fromkeys(op for each in notes for op in readers[each])
         if outputs.isdisjoint(notes) and set(suited).issuperset(backwards):
-            replace(forward, "short_attention")
+            replaced[forward] = b.in_place_of(forward)
             log_sums = short_attention.emit_forward(b, forward, trains=bool(backwards))
             for op in backwards:
-                replace(op, "short_attention_backward")
+                replaced[op] = b.in_place_of(op)
                 short_attention.emit_backward(b, op, *log_sums)
-    return _without_copies(_with_replaced(program, replaced))
-
-
-def _with_replaced(program: Program, replaced: Mapping[Op, Iterable[Op]]) -> Program:
-    ops = tuple(new for op in program.ops for new in replaced.get(op, [op]))
-    return dataclasses.replace(program, ops=ops)
+    return _without_copies(program.with_replaced(replaced))
 
 
 def _readers(program: Program) -> Mapping[Storage, list[Op]]:
@@ -84,7 +74,7 @@ def _without_copies(program: Program) -> Program:
         needless = private and beside and source.storage.size <= _PACKED * target.nbytes
         if needless and (redirect(op, target, source) or redirect(op, source, target)):
             replaced[op] = []
-    return _with_replaced(program, replaced)
+    return program.with_replaced(replaced)
 
 
 def _copied(op: Op) -> tuple[View, View] | None:

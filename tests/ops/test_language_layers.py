@@ -10,6 +10,8 @@ from torch import nn
 
 import memopt
 from memopt.ir import Form
+from memopt.kernels import launch
+from memopt.kernels.sum_rows import SumRows
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
@@ -173,6 +175,39 @@ def test_the_gradient_of_picked_rows(device, kernels, dtype, row):
     picks = torch.tensor([3, 0, -1, 3, 3, 6, -7, 2, 3], device=device)
     ours = assert_matches_eager(Lambda(lambda x, picks: x[picks] * 2), x, picks, kernels=kernels)
     assert library_calls(ours) == {"index", "sort"} and "new_zeros" not in step_names(ours)
+
+
+@dtypes
+@pytest.mark.parametrize("padding", [None, 0, 4])
+def test_the_gradient_of_a_large_embedding_needs_no_partial_sums(
+    device, monkeypatch, dtype, padding
+):
+    monkeypatch.setattr("memopt.ops.embedding._WORTH_SAVING", 0)
+    table = nn.Embedding(5, 40, padding, device=device, dtype=dtype)
+    ours = memopt.optimize(Lambda(lambda table, ids: table(ids.T).sin(), table), kernels="triton")
+    for length in (9, 13):  # the second leaves the sizes open
+        ids = torch.tensor([[0, 4, 2]], device=device).repeat(length, 1)
+        ids[1:3, 0] = 1
+        table.zero_grad()
+        ours(ids).sum().backward()
+        weight = table.weight.detach().double().requires_grad_()
+        nn.functional.embedding(ids, weight, padding).sin().sum().backward()
+        error = (table.weight.grad - weight.grad).abs().max()
+        assert error <= 4 * torch.finfo(dtype).eps * length
+        assert padding is None or not table.weight.grad[padding].any()
+    assert_planned(ours)
+    assert library_calls(ours) == {"embedding", "sort"}
+
+
+def test_rows_after_the_last_target_are_left_out_by_both_bodies(device):
+    rows = torch.randn(21, 35, device=device)
+    order, starts = torch.randperm(21, device=device), torch.tensor([0, 0, 17, 19], device=device)
+    rows[order[19:]] = torch.nan
+    kernel, outs = SumRows(21, 3, 35, 35, rows.dtype), torch.ones(2, 3, 35, device=device)
+    launch.run(kernel.launch(), rows, order, starts, outs[0])
+    kernel.reference(rows, order, starts, outs[1])
+    sums = [rows[order[a:b]].sum(0) for a, b in ((0, 0), (0, 17), (17, 19))]
+    torch.testing.assert_close(outs, torch.stack(sums).expand(2, -1, -1))
 
 
 def test_a_backward_may_count_rows_by_index(device):

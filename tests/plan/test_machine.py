@@ -43,7 +43,8 @@ def test_the_card_in_hand_is_priced_as_its_name_is(device):
     assert ours.flops == pytest.approx(named.flops, rel=0.01)
 
 
-def test_a_cards_plan_counts_the_partial_sums_of_an_embeddings_gradient():
+@pytest.mark.parametrize(("kernels", "mib"), [("torch", 563), ("auto", 2)])
+def test_a_cards_plan_counts_the_partial_sums_of_an_embeddings_gradient(kernels, mib):
     model, tokens = nn.Embedding(128256, 2048, dtype=torch.bfloat16, device="meta"), (1, 65536)
-    steps = memopt.profile(model, tokens, card="H100", budget="min").memopt.trace.steps
-    assert max(step.workspace for step in steps) >> 20 == 563  # as an H200 asked for
+    report = memopt.profile(model, tokens, card="H100", budget="min", kernels=kernels)
+    assert max(step.workspace for step in report.memopt.trace.steps) >> 20 == mib

@@ -90,6 +90,12 @@ class Builder:
     def stage(self) -> Stage:
         return self.backward, self.checkpointed
 
+    def in_place_of(self, op: Op) -> list[Op]:
+        """The ops that are emitted from now on, which stand where this one did."""
+        self.name, self.origin, self.backward = op.name, op.origin, op.backward
+        self.checkpointed, self.ops = op.checkpointed, []
+        return self.ops
+
     def is_callers(self, view: View) -> bool:
         """Whether the caller holds it, and so may change it before backward."""
         returned = (self.values.get(node) for node in self.returned)
