@@ -7,14 +7,14 @@ The bodies of loops over tiles are in line here, and nothing moves into one or o
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from ..ir import Form, Op, Storage, live_bytes
+from ..ir import Form, Op, Storage
 from ..kernels.loop_batch import MOST_LOOPS
 from ..ops.batches import batch, family
 from .problem import Problem
+from .room import Longer, Room
 from .timeline import Life, Slot, Timeline
 
 _FEWEST = 3  # in a batch: passing its many arguments takes about as long as a second launch
@@ -26,7 +26,7 @@ def batched(problem: Problem, slots: Sequence[Slot], saved_outside: bool) -> lis
     """With `saved_outside`, the arena will hold nothing that forward saves."""
     if problem.lookahead or not problem.costs.machine.triton:  # the link needs all spare room
         return list(slots)
-    batcher = _Batcher(_Room(Timeline(problem, slots), saved_outside))
+    batcher = _Batcher(Room(Timeline(problem, slots), saved_outside))
     batches = *batcher.early_batches(), *batcher.late_batches()
     return _rearranged(slots, [each for each in batches if len(each) >= _FEWEST])
 
@@ -60,59 +60,13 @@ def _bodies(slots: Sequence[Slot]) -> Iterator[int | None]:
         yield start
 
 
-class _Longer(NamedTuple):
-    """A stretch of slots in which a tensor would now be alive too."""
-
-    life: Life
-    start: int
-    stop: int
-
-
-class _Room:
-    """The bytes by which each slot is below the peak.
-
-    The arena and what is beside it peak at different times, and both count. So each has a row of
-    its own, after that of their sum.
-    """
-
-    def __init__(self, timeline: Timeline, saved_outside: bool) -> None:
-        self.timeline, self.saved_outside = timeline, saved_outside
-        spans = ((t.start, t.stop, t.size) for t in timeline.lives if not self._is_outside(t))
-        inside = live_bytes(spans, len(timeline.slots))
-        used = np.stack([timeline.memory, inside, timeline.memory - inside])
-        self.spare = used.max(1, keepdims=True) - used
-
-    def _is_outside(self, life: Life) -> bool:
-        allocated = self.timeline.slots[life.start].op.form is Form.ALLOCATES
-        saved = life.start < self.timeline.boundary < life.stop
-        return allocated or bool(life.role) or (saved and self.saved_outside)
-
-    def take(self, needs: Sequence[_Longer]) -> bool:
-        """All of it, or none."""
-        self._add(needs, -1)
-        if all(self.spare[:, start:stop].min(initial=0) >= 0 for _, start, stop in needs):
-            return True
-        self._add(needs, 1)
-        return False
-
-    def _add(self, needs: Sequence[_Longer], sign: int) -> None:
-        for life, start, stop in needs:
-            for row in (0, 1 + self._is_outside(life)):
-                self.spare[row, start:stop] += sign * life.size
-
-
 class _Batcher:
     """A batch is a list of slots' numbers. The others join its first."""
 
-    def __init__(self, room: _Room) -> None:
+    def __init__(self, room: Room) -> None:
         self.room, self.timeline = room, (timeline := room.timeline)
         self.slots, self.problem = timeline.slots, timeline.problem
-        self.writes: list[list[Life]] = [[] for _ in self.slots]
-        self.reads: list[list[Life]] = [[] for _ in self.slots]
-        for life in timeline.lives:
-            self.writes[life.start].append(life)
-            for now in life.uses[1:]:
-                self.reads[now].append(life)
+        self.writes, self.reads = room.writes, room.reads
         self.bodies = list(_bodies(self.slots))
         self.stops: dict[Life, int] = {}  # of those that now live longer
 
@@ -155,7 +109,7 @@ class _Batcher:
         earlier = (t for new in self.writes[now] for t in lives[new.storage] if t.start < now)
         if any(t.start >= then for t in self.reads[now]) or any(t.stop > then for t in earlier):
             return False
-        return self.room.take([_Longer(life, then, now) for life in self.writes[now]])
+        return self.room.take([Longer(life, then, now) for life in self.writes[now]])
 
     def late_batches(self) -> list[list[int]]:
         delivered = np.cumsum(
@@ -192,7 +146,7 @@ class _Batcher:
         held = list(self.reads[now])
         if self.problem.accumulated:  # gradients are then freed soon after they are delivered
             held += [t for t in self.timeline.lives if t.role == "result" and now < t.stop <= then]
-        needs = [_Longer(life, self.stops.get(life, life.stop), then + 1) for life in held]
+        needs = [Longer(life, self.stops.get(life, life.stop), then + 1) for life in held]
         if not self.room.take(needs):
             return False
         self.stops |= {life: max(start, stop) for life, start, stop in needs}

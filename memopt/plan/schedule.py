@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ..ir import Form, Instruction, Lifetime, Op, Schedule, Storage, needed_ops
 from ..ops import transfers
 from .batching import batched
+from .joining import joined
 from .link import overlapped, waiting_seconds
 from .problem import Problem
 from .repeats import trip_counts
@@ -27,7 +28,8 @@ def schedule(
     fetches = [op for op, _, _ in slots if transfers.HALVES.get(op.kind) is transfers.FETCHING]
     slots = overlapped(problem, slots, tight)
     waiting = waiting_seconds(problem, slots)
-    opened = batched(problem, list(_opened(slots)), not (whole or problem.allowance.nbytes))
+    opened, saved_outside = list(_opened(slots)), not (whole or problem.allowance.nbytes)
+    opened = batched(problem, joined(problem, opened, saved_outside), saved_outside)
     return dataclasses.replace(
         freeze(Timeline(problem, opened)),
         seconds=problem.costs.total_seconds([slot.op for slot in slots]) + waiting,

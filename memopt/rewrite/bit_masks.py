@@ -13,8 +13,8 @@ import torch
 
 from ..ir import Expr, Form, Nest, Op, Program, Ref, Statement, Storage, View
 from ..ops.base.builder import Builder
+from ..ops.base.merge import covers
 from ..ops.bits import pack, unpack, worth_packing
-from .merge import covers
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from ..ir import Form, Op, Program, Storage, View, Window, views
 from ..ops.base.builder import Builder
+from ..ops.base.merge import merge
 from ..ops.concatenation import as_matrices
-from .merge import merge
 from .products.section import with_nest
 
 _SMALLEST = 1 << 20  # bytes of a buffer

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..ir import Form, Nest, Op, Program, Ref, Storage
-from .merge import merge
+from ..ops.base.merge import merge
 
 _NO_OBSTACLE = (Form.LOOP, Form.DELIVERS)
 

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Collection
 
 from ..ir import Form, Nest, Op, Program, Ref, Statement, Storage
-from .merge import merge
+from ..ops.base.merge import merge
 
 
 def inline(program: Program) -> Program:

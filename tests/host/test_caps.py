@@ -178,7 +178,7 @@ def test_so_is_a_buffer_that_backward_recomputes_from():
     model.register_buffer("scale", torch.ones(100, WIDTH))
 
     def stack(layers, x):
-        x = checkpoint(lambda x: (x + model.scale).tanh(), x, use_reentrant=False)
+        x = checkpoint(lambda x: (x * model.scale).sin(), x, use_reentrant=False)
         return Tied.stack(layers, x)
 
     model.stack = stack

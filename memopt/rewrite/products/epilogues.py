@@ -6,8 +6,8 @@ from ...ir import Form, Nest, Op, Ref, Storage
 from ...ir.loops import remap
 from ...kernels.product_tiling import MOST_PRODUCTS
 from ...ops.base.loop import product_roles
+from ...ops.base.merge import merge
 from ...ops.product_loops import factors_of
-from ..merge import merge
 from .section import Change, Section, with_nest
 
 

@@ -3,8 +3,8 @@
 from ...ir import Depth, Expr, Form, Nest, Op, Ref, Statement, Storage, views
 from ...ir.strides import Dims
 from ...ops.base.loop import product_roles
+from ...ops.base.merge import covers
 from ...ops.product_loops import factors_of
-from ..merge import covers
 from .section import Change, Section, with_nest
 
 _MOST_STATEMENTS = 12

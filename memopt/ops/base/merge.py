@@ -7,10 +7,10 @@ to (B, T, H, D/H).
 
 import math
 
-from ..ir import Nest, Ref, at_hints, hint
-from ..ir.loops import remap
-from ..ir.strides import Dims
-from ..kernels.tiling import choose_splits
+from ...ir import Nest, Ref, at_hints, hint
+from ...ir.loops import remap
+from ...ir.strides import Dims
+from ...kernels.tiling import choose_splits
 
 MAX_STATEMENTS = 64
 MAX_OPERANDS = 24
