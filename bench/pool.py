@@ -20,7 +20,7 @@ from bench.rows import Row
 from bench.trial import Trial
 
 _GIB = 1 << 30
-_ANSWER_SECONDS = 300
+_ANSWER_SECONDS, _GRACE_SECONDS = 300, 5
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
 MakeTrial = Callable[[Pair, torch.device], Any]  # its `first()` starts the row
@@ -42,7 +42,7 @@ def _context() -> Any:
 def _serve(
     make: Callable[[], Any], compile_threads: int, caches: str | None, pipe: Connection
 ) -> None:
-    """Start the trial, and then answer calls of its methods by name, until killed."""
+    """Start the trial, and then answer calls of its methods by name, until the pipe closes."""
     from torch._inductor import config
 
     config.compile_threads = compile_threads
@@ -55,6 +55,8 @@ def _serve(
         pipe.send(trial.first())
         while True:
             pipe.send(getattr(trial, pipe.recv())())
+    except EOFError:  # it is not needed any more
+        pass
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300]
         pipe.send(Failure(f"{type(error).__name__}: {cause}"))
@@ -87,7 +89,10 @@ class Worker:
             raise answer
         return answer
 
-    def stop(self) -> None:
+    def stop(self, grace_seconds: float = 0) -> None:
+        """One that is killed leaves its libraries' semaphores behind, and Python warns of those."""
+        self.pipe.close()
+        self.process.join(grace_seconds)
         self.process.kill()
         self.process.join()
         self.caches.cleanup()
@@ -99,7 +104,7 @@ def alone(kind: MakeTrial, pair: Pair, device: torch.device, cold: bool, limit: 
     try:
         answer = worker.receive(limit)
     finally:
-        worker.stop()
+        worker.stop(_GRACE_SECONDS)
     return {"error": str(answer)} if isinstance(answer, Failure) else answer
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from ..errors import BudgetError, CapError
 from ..ir import Op, Schedule
 from ..plan.budget import Budget
-from ..plan.cost import Costs
+from ..plan.cost import Costs, moved_bytes
 from ..plan.eager import eager_timeline
 from ..plan.plan import Plan, StepPlan
 from ..plan.planner import Searches, candidates, plan_step
@@ -34,8 +34,9 @@ class _EagerCosts(Costs):
         )
         if not (elementwise and self.machine.card):
             return super().seconds(op)
-        moved = sum(min(view.nbytes, view.storage.nbytes) for view in self._plain(op).operands)
-        return self.roofline.overhead + moved / self.roofline.bytes_per_second
+        return (
+            self.roofline.overhead + moved_bytes(self._plain(op)) / self.roofline.bytes_per_second
+        )
 
 
 class Forecast:

@@ -125,6 +125,11 @@ class Op:
         reads = (*nest.reads, *dict.fromkeys(s.window.whole for s in writes if s.window))
         return replace(self, nest=nest, reads=reads, writes=writes, reuses=reuses)
 
+    @property
+    def repeats_at(self) -> int:
+        """Of TILES: where in its body the REPEAT stands."""
+        return next(at for at, each in enumerate(self.body) if each.form is Form.REPEATS)
+
     def reading_wholes(self) -> Op:
         """For the planner, an op that touches a window uses the storage behind it."""
         windows = [s for s in self.writes if s.window]

@@ -14,6 +14,11 @@ _INSTRUCTION = 24  # the tensor cores' flops that take as long
 _DOUBT = 1.05  # our own product must be clearly faster than the library's
 
 
+def side_by_side(working: float, issuing: float) -> float:
+    """The seconds that the device and the host take together. The slower sets the pace."""
+    return max(working, issuing) + 0.05 * min(working, issuing)
+
+
 class Costs:
     def __init__(
         self, machine: Machine, may_replay: bool = False, largest_trial: float = math.inf
@@ -38,13 +43,10 @@ class Costs:
         return launch * sum(op.form is not Form.DELIVERS for op in ops)
 
     def total_seconds(self, ops: Sequence[Op], working: float = 0, launches: int = 0) -> float:
-        """The device and the host work side by side, and the slower sets the pace.
-
-        `working` and `launches` are the device's seconds and the host's launches beyond the ops'.
-        """
+        """`working` and `launches` are the seconds and the launches beyond the ops' own."""
         working += sum(map(self.seconds, ops))
         issuing = self.issuing_seconds(ops) * (1 + launches / max(1, len(ops)))
-        return max(working, issuing) + 0.05 * min(working, issuing)
+        return side_by_side(working, issuing)
 
     def in_triton(self, op: Op) -> bool:
         return self.machine.triton and op.kind.in_triton(self._plain(op))
@@ -62,10 +64,7 @@ class Costs:
             return roof.overhead + kind.link_bytes(op) / roof.link_bytes_per_second
         if op.nest.products:
             return self._with_products(product_work.work(kind.run(op)[0].loop))
-        moved = sum(min(view.nbytes, view.storage.nbytes) for view in op.operands)
-        if op.form is Form.LOOP:
-            moved = _moved_by_loop(op)
-        moving = (moved + 2 * kind.scratch(op)) / roof.bytes_per_second
+        moving = (moved_bytes(op) + 2 * kind.scratch(op)) / roof.bytes_per_second
         if instructions := kind.instructions(op):
             return roof.overhead + math.hypot(moving, _INSTRUCTION * instructions / roof.flops[2])
         if not (flops := kind.flops(op)):
@@ -92,8 +91,10 @@ class Costs:
         return trials.workspace(op) if trials and operand_bytes(op) < self.largest_trial else None
 
 
-def _moved_by_loop(op: Op) -> int:
-    """It may touch only a slice of a storage, and of one with a window only that."""
+def moved_bytes(op: Op) -> int:
+    """A loop may touch only a slice of a storage, and of one with a window only that."""
+    if op.form is not Form.LOOP:
+        return sum(min(view.nbytes, view.storage.nbytes) for view in op.operands)
     refs = {ref for each in op.nest.statements for ref in (*each.inputs, each.out)}
     points, touched = math.prod(op.nest.shape), dict[Storage, int]()
     for ref in refs:

@@ -12,6 +12,7 @@ from ..errors import BadInput
 from ..ir import Op
 
 PCIE_5 = 5e10  # bytes a second, either way
+CUBLAS_BYTES = 33 << 20  # its workspace for one thread and stream, on an H100. Older cards' is less
 
 
 class Card(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ..ir import Form, Op, Schedule
-from .cost import Costs
+from .cost import Costs, side_by_side
 from .plan import Plan
 
 # The host's time, as a multiple of the roofline's average for a launch.
@@ -18,7 +18,7 @@ class Pace(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return max(self) + 0.05 * min(self)
+        return side_by_side(*self)
 
 
 def pace(

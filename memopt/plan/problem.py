@@ -65,6 +65,10 @@ class Problem:
     def droppable(self, storage: Storage) -> bool:
         return self.recipes[storage] is not None
 
+    def saves_outside(self, whole: bool) -> bool:
+        """Among several graphs the arena is then free for the others. CUDA graphs must keep it."""
+        return not (whole or self.allowance.nbytes)
+
     def size(self, storage: Storage) -> int:
         """Bytes that it takes on the device being planned."""
         if storage not in self._sizes:

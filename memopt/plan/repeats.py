@@ -26,7 +26,7 @@ class TiledCosts(Costs):
     def _loop(self, op: Op) -> tuple[float, float]:
         """The device's seconds, and the host's."""
         if op not in self._loops:
-            start = next(at for at, each in enumerate(op.body) if each.form is Form.REPEATS)
+            start = op.repeats_at
             (trips, tiles), repeated = op.body[start].args, op.body[start + 1 : -1]
             issuing = self.issuing_seconds(repeated) * (hint(trips) + (start > 0))
             self._loops[op] = sum(map(self.seconds, repeated)) * tiles, issuing

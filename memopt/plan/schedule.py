@@ -28,7 +28,7 @@ def schedule(
     fetches = [op for op, _, _ in slots if transfers.HALVES.get(op.kind) is transfers.FETCHING]
     slots = overlapped(problem, slots, tight)
     waiting = waiting_seconds(problem, slots)
-    opened, saved_outside = list(_opened(slots)), not (whole or problem.allowance.nbytes)
+    opened, saved_outside = list(_opened(slots)), problem.saves_outside(whole)
     opened = batched(problem, joined(problem, opened, saved_outside), saved_outside)
     return dataclasses.replace(
         freeze(Timeline(problem, opened)),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ..ir import Op, Program, Storage
+from .machine import CUBLAS_BYTES
 
 # Other forms of a program, given what must stay whole and ops' workspaces. They come in rounds with
 # ever lower floors. Those of a round compete, and those of the first with the program itself.
@@ -83,7 +84,7 @@ class Allowance(NamedTuple):
 
     @property
     def fixed_bytes(self) -> int:
-        return (33 << 20) * self.cublas  # on an H100
+        return CUBLAS_BYTES * self.cublas
 
 
 NO_CUDA_GRAPHS = Allowance()

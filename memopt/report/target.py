@@ -16,7 +16,7 @@ from ..driver.options import Options
 from ..errors import BadInput, setting
 from ..ir import Op
 from ..ops.base.kinds import cpu_stands_in
-from ..plan.machine import CARDS, Card, Machine
+from ..plan.machine import CARDS, CUBLAS_BYTES, Card, Machine
 from ..runtime.probe import machine_in_hand
 from ..sizes import parse_bytes, parse_percent
 from . import workspaces
@@ -83,7 +83,7 @@ class Target(NamedTuple):
     def cublas_bytes(self) -> int:
         """The workspace that PyTorch gives cuBLAS for each thread: forward's, and backward's."""
         card = self.machine.card
-        return 0 if card is None else (33 if card.capability >= (9, 0) else 9) << 20
+        return 0 if card is None else CUBLAS_BYTES if card.capability >= (9, 0) else 9 << 20
 
     @property
     def name(self) -> str:

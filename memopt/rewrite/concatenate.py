@@ -40,7 +40,7 @@ def with_concatenation_in_place(program: Program, kept: Collection[Storage]) -> 
     def with_new_body(op: Op) -> Op:
         if not op.body:
             return op
-        start = next(at for at, each in enumerate(op.body) if each.form is Form.REPEATS)
+        start = op.repeats_at
         once, repeated = op.body[:start], op.body[start:]
         later = {storage for each in repeated for storage in each.reads}
         body = (*rewritten(once, later), *rewritten(repeated, ()))

@@ -5,8 +5,7 @@ import functools
 import torch
 
 from .. import compat
-
-_LARGEST = 33 << 20  # for one thread, on an H100
+from ..plan.machine import CUBLAS_BYTES
 
 
 def cublas_bytes(device: torch.device, backward: bool) -> int:
@@ -14,7 +13,7 @@ def cublas_bytes(device: torch.device, backward: bool) -> int:
     try:
         return _measured(device, backward)
     except torch.OutOfMemoryError:  # no plan will fit either, and the planner says what would
-        return _LARGEST * (1 + backward)
+        return CUBLAS_BYTES * (1 + backward)
 
 
 @functools.cache

@@ -33,8 +33,6 @@ def lay_out(
 ) -> Plan:
     """Packed `tightly`, smaller calls borrow too, and some tensors are spilled to take turns."""
     machine, pooled = problem.costs.machine, problem.allowance.nbytes
-    # CUDA graphs need what is saved at fixed addresses, so they keep their arena.
-    saved_outside = not (whole or pooled)
     spans = ((t.start, t.stop, t.size) for t in schedule.lifetimes if not t.overwrites)
     alive = int(live_bytes(spans, len(schedule.instructions)).max())
     lends = machine.card and machine.lends and whole
@@ -44,7 +42,7 @@ def lay_out(
         least_loan = max(floor, share * alive, pooled)
 
     def spilling(most: float, least_loan: float = least_loan) -> Plan:
-        layout = arrange(schedule, policy, saved_outside, most, least_loan)
+        layout = arrange(schedule, policy, problem.saves_outside(whole), most, least_loan)
         return with_peak(problem, schedule, layout, eager, fixed)
 
     def is_sound(plan: Plan) -> bool:

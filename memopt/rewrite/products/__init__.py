@@ -8,7 +8,7 @@ never written. This comes after `tile.forms`, which knows products only as libra
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from ...ir import Form, Op, Program, Storage
+from ...ir import Op, Program, Storage
 from ...ops.product_loops import factors_of
 from .epilogues import move_into_readers
 from .prologues import take_in_factors
@@ -31,7 +31,7 @@ def with_fused_products(program: Program, kept: Collection[Storage], seconds: Se
     def with_fused_body(op: Op) -> Op:
         if not op.body:
             return op
-        start = next(at for at, each in enumerate(op.body) if each.form is Form.REPEATS)
+        start = op.repeats_at
         once, (repeat, *each_trip, end) = op.body[:start], op.body[start:]
         later = {storage for each in op.body[start:] for storage in each.reads}
         body = (*fused(once, later), repeat, *fused(each_trip, end.reads), end)

@@ -59,10 +59,9 @@ class Section:
 
     def as_loops(self, op: Op, factors: Factors) -> list[Op]:
         b = Builder(self.program.device)
-        b.name, b.origin, b.backward = op.name, op.origin, op.backward
-        b.checkpointed = op.checkpointed
+        loops = b.in_place_of(op)
         emit(b, factors)
-        return [with_nest(each, each.nest, each.writes) for each in b.ops]
+        return [with_nest(each, each.nest, each.writes) for each in loops]
 
     def gain(self, change: Change) -> float:
         before = sum(self.seconds(op) for at in change for op in self.places[at])
