@@ -15,6 +15,7 @@ from torch.nn import functional as F
 import memopt
 from memopt.ir import Form
 from memopt.kernels import launch
+from memopt.runtime.fingerprints import Fingerprinter, Pending
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 LARGE = 64 << 20
@@ -113,7 +114,7 @@ def shares_of_bandwidth(model, copy_bandwidth):
 @pytest.mark.parametrize("name", CASES)
 def test_forward_and_backward(benchmark, copy_bandwidth, monkeypatch, name):
     # The host would wait for them, and so could not queue the work ahead.
-    monkeypatch.setattr("memopt.runtime.fingerprints.Fingerprinter.__call__", lambda *_: dict)
+    monkeypatch.setattr(Fingerprinter, "__call__", lambda *_: Pending([]))
     model, shapes = CASES[name]()
     model, inputs = model.cuda(), [random(*shape) for shape in shapes]
     seed = torch.randn_like(model(*inputs))
