@@ -20,6 +20,7 @@ from ..host.gradients import Sender
 from ..host.residence import Residence, Weight
 from ..ops import transfers
 from ..plan.budget import Budget
+from ..plan.plan import Plan
 from ..runtime import whole_blocks
 from ..runtime.forward import Forward, PassedOn
 from ..sizes import format_bytes, parse_bytes, parse_percent
@@ -285,16 +286,20 @@ class Cap:
             weight.is_planned = True
         return list(found)
 
-    def expect(self, peak_bytes: int, loose_bytes: int) -> None:
-        """Make room for so much more. Some of it is loose: beside any arena."""
-        tight = peak_bytes + loose_bytes // 2 > self._for_steps() and 4 * loose_bytes > self.nbytes
-        if self.device.type == "cuda" and (tight or peak_bytes > self._for_steps()):
-            whole_blocks.keep_for(self)
+    def expect(self, peak_bytes: int, plan: Plan | None = None) -> None:
+        """Make room for so much more, and for the gaps that the plan may leave."""
+        gaps = 0 if plan is None else whole_blocks.gap_bytes(plan, self.nbytes)
+        if peak_bytes + gaps > self._for_steps():
+            self._keep_blocks_whole()
         self._step = max(self._step, peak_bytes)
         peak_bytes += self._waiting.on_card_bytes() + self._others
         if self.streams and min(peak_bytes, self._for_steps()) > self._working:
             self._working = min(int(_HEADROOM * peak_bytes), self._for_steps())
             self._place()
+
+    def _keep_blocks_whole(self) -> None:
+        if self.device.type == "cuda":
+            whole_blocks.keep_for(self)
 
     def start_streaming(self) -> None:
         self.streams, self._fixed = True, -1

@@ -12,7 +12,6 @@ from ..capture.sizes import Given
 from ..errors import BudgetError
 from ..host.residence import Residence
 from ..plan.machine import Machine
-from ..runtime import whole_blocks
 from .call import Call, EndOfRehearsal
 from .cap import Cap
 from .graph import Graph
@@ -62,9 +61,8 @@ class DryCap(Cap):
     def host_room(self) -> int:
         return super().host_room() if self.host_is_known else _AMPLE_HOST_BYTES
 
-    def expect(self, peak_bytes: int, loose_bytes: int) -> None:
-        super().expect(peak_bytes, loose_bytes)
-        whole_blocks.release(self)  # the allocator keeps its settings
+    def _keep_blocks_whole(self) -> None:
+        """The allocator keeps its settings."""
 
     def _outline(self, weights: Sequence[torch.Tensor]) -> Hashable:
         return self.streams, self.residence.resized

@@ -83,7 +83,7 @@ class Forecast:
         self.plans, self.seconds = planned.plan.plans, planned.plan.seconds
         self.peak_bytes, self.held_bytes = own_peak(planned.plan), held_bytes(planned.step)
         if self._manager.cap is not None:
-            self._manager.cap.expect(planned.plan.peak_bytes + self.waste_bytes, 0)
+            self._manager.cap.expect(planned.plan.peak_bytes + self.waste_bytes)
 
     @property
     def waste_bytes(self) -> int:

@@ -251,7 +251,7 @@ class Manager:
         executable = site.compiled(self.steps.plan_for(site))
         if self.cap and self.steps.latest:
             self.cap.clear_the_way(needed := self._needed(site, executable, given), call.forwards)
-            self.cap.expect(needed, executable.plan.outside_bytes)
+            self.cap.expect(needed, executable.plan)
         changed = [given.tensors[i] for i in (*executable.mutated, *runner.graph.joint.updates)]
         if call.rehearsal:
             call.undo += [(x, x.clone()) for x in changed if x.grad_fn is None]

@@ -1,5 +1,6 @@
 """A plan: a schedule, and where its tensors live. It is plain data."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -34,6 +35,12 @@ class Plan:
     def without_outputs(self) -> "Plan":
         """The same plan, with the peak of a caller who keeps only the loss."""
         return replace(self, peak_bytes=self.peak_bytes - self.outputs_share, outputs_share=0)
+
+    @functools.cached_property
+    def largest_outside_bytes(self) -> int:
+        """Of one tensor that is beside the arena."""
+        housed = {life for buffer in self.buffers for life in buffer.tenants}
+        return max((life.size for life in self.schedule.lifetimes if life not in housed), default=0)
 
     def keeps_arena(self) -> bool:
         """Whether forward leaves anything in it. Beside CUDA graphs, the snapshots are there."""

@@ -202,7 +202,7 @@ class Backward:
             given, outside, arena = [*left.given, *saved], [], None
             executable = forward.owner.rereading(executable, pattern, forward.values)
             if forward.owner.job is not None:
-                forward.owner.job.expect(executable.plan.peak_bytes, executable.plan.outside_bytes)
+                forward.owner.job.expect(executable.plan.peak_bytes, executable.plan)
         sized = executable.sized(forward.values)
         code = executable.code.backward(given, sized, outside, arena, tangents)
         # Without hooks no code of the user's runs between the stages, so one check serves all.

@@ -9,6 +9,7 @@ import torch
 from .. import compat
 from ..ir import Pattern, Program, Values
 from ..ir.strides import extent
+from ..plan.plan import Plan
 from .executable import Executable
 from .plain import plain_execution
 from .rerun import Recording, Rerun
@@ -37,7 +38,7 @@ class Job(Protocol):
     """What a call tells a cap on memory."""
 
     def waits(self, forward: "Forward") -> None: ...
-    def expect(self, peak_bytes: int, loose_bytes: int) -> None: ...
+    def expect(self, peak_bytes: int, plan: Plan) -> None: ...
     def backward_starts(self, forward: "Forward") -> PassedOn | None: ...
 
 

@@ -10,12 +10,22 @@ import weakref
 import torch
 
 from .. import compat
+from ..plan.plan import Plan
 
 _UNSPLIT = "max_split_size_mb:21"  # tensors of a few MiB share blocks of 20
 
 _jobs: dict[int, weakref.finalize] = {}
 _before: list[str] = []  # the allocator's settings
 _frees: dict[torch.device, int] = {}  # when the last step started
+
+
+def gap_bytes(plan: Plan, cap: int) -> int:
+    """What split blocks may waste, where that is more than a cap's margin takes care of.
+
+    That is if much is beside the arena, or one large tensor, such as an embedding's gradient.
+    """
+    matters = 4 * plan.outside_bytes > cap or 10 * plan.largest_outside_bytes > cap
+    return plan.outside_bytes // 2 * matters
 
 
 def keep_for(job: object) -> None:

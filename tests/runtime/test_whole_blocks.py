@@ -1,16 +1,29 @@
 import pytest
 import torch
 
+import memopt
 from memopt import compat
 from memopt.runtime import whole_blocks
-
-pytestmark = pytest.mark.gpu
 
 
 class Job:
     pass
 
 
+@pytest.mark.parametrize(("words", "layers", "matters"), [(4096, 1, True), (512, 14, False)])
+def test_one_large_gradient_leaves_gaps_where_as_many_bytes_in_small_ones_do_not(
+    words, layers, matters
+):
+    linears = [torch.nn.Linear(128, 128) for _ in range(2 * layers)]
+    model = torch.nn.Sequential(torch.nn.Embedding(words, 128), *linears)
+    memopt.optimize(model, torch.zeros(4, dtype=torch.long))
+    (plan,) = memopt.status(model).plans
+    assert plan.largest_outside_bytes == model[0].weight.nbytes
+    assert bool(whole_blocks.gap_bytes(plan, cap=7 * plan.outside_bytes)) == matters
+    assert whole_blocks.gap_bytes(plan, cap=3 * plan.outside_bytes) == plan.outside_bytes // 2
+
+
+@pytest.mark.gpu
 def test_a_small_tensor_leaves_a_large_block_whole_until_the_last_job_ends(device):
     def kept_by_a_small_tensor():
         torch.cuda.empty_cache()
@@ -29,6 +42,7 @@ def test_a_small_tensor_leaves_a_large_block_whole_until_the_last_job_ends(devic
     assert compat.cuda.allocator_settings() == settings and not whole_blocks.are_kept()
 
 
+@pytest.mark.gpu
 def test_the_cache_is_emptied_only_after_a_step_that_traded_blocks(device):
     whole_blocks.keep_for(job := Job())
 
