@@ -286,10 +286,14 @@ class Cap:
             weight.is_planned = True
         return list(found)
 
-    def expect(self, peak_bytes: int, plan: Plan | None = None) -> None:
-        """Make room for so much more, and for the gaps that the plan may leave."""
+    def is_filled_by(self, peak_bytes: int, plan: Plan | None) -> bool:
+        """With the gaps that the plan may leave."""
         gaps = 0 if plan is None else whole_blocks.gap_bytes(plan, self.nbytes)
-        if peak_bytes + gaps > self._for_steps():
+        return peak_bytes + gaps > self._for_steps()
+
+    def expect(self, peak_bytes: int, plan: Plan | None = None) -> None:
+        """Make room for so much more."""
+        if self.is_filled_by(peak_bytes, plan):
             self._keep_blocks_whole()
         self._step = max(self._step, peak_bytes)
         peak_bytes += self._waiting.on_card_bytes() + self._others

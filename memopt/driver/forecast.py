@@ -90,6 +90,10 @@ class Forecast:
         """What the allocator reserves beyond the peak."""
         return max((plan.waste_bytes for plan in self.plans), default=0)
 
+    def fills(self, cap: DryCap) -> bool:
+        """Whether the allocator will keep its blocks whole, and so reserve all that it may."""
+        return any(cap.is_filled_by(self._planned.plan.peak_bytes, plan) for plan in self.plans)
+
     @property
     def streams(self) -> bool:
         return self._manager.cap is not None and self._manager.cap.streams

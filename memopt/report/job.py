@@ -89,10 +89,12 @@ class Loop:
             return parts._replace(allocator=slack), Parts(*host, 0, 0)
         placement = forecast.placement(cap)
         card, host = placement.card, placement.host
-        sending = cap.shares.lookahead * bool(host.gradients)
+        sending = min(cap.shares.lookahead, host.gradients)
         activations = peak - forecast.held_bytes + sending + storage_bytes(subject.inputs)
         parts = Parts(*card._replace(activations=activations), 0, 0)
         if forecast.shortfall is None:  # it holds the allocator to the cap
+            if self.on_card and forecast.fills(cap):
+                slack = max(slack, cap.shares.limit - parts.total)
             slack = min(slack, max(0, cap.nbytes - parts.total))
         return parts._replace(allocator=slack), Parts(*host, 0, 0)
 
