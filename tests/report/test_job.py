@@ -10,6 +10,7 @@ from memory import peak_bytes
 from torch import nn
 
 import memopt
+from memopt.host.residence import Residence
 from memopt.plan.layout.reserve import Event
 from memopt.report.allocator import reserved_bytes
 from memopt.report.target import named_machine
@@ -113,6 +114,28 @@ def test_a_model_without_weights_on_a_card_that_is_not_here():
     assert small.job.memopt.weights + small.job.host.weights == 8 << 30 == large.job.memopt.weights
     assert large.job.eager.optimizer_state == 16 << 30 and "taken to be AdamW" in large.notes[0]
     assert str(large).endswith('memopt.optimize(model, memory="auto", device="cuda")')
+
+
+def test_a_few_streamed_gradients_are_counted_by_their_size(monkeypatch):
+    monkeypatch.setattr(Residence, "fill", lambda self: None)  # as if no room were left
+
+    def activations(trained):
+        with torch.device("meta"):
+            frozen = (nn.Linear(4096, 4096).requires_grad_(False) for _ in range(40))
+            model = nn.Sequential(*frozen, nn.Linear(4096, trained))
+        job = memopt.profile(model, (64, 4096), memory="2GiB", card="T4").job
+        return job.memopt.activations
+
+    staying, streaming = 8, 512
+    assert activations(streaming) - activations(staying) < 32 * MIB
+
+
+def test_a_step_that_needs_whole_blocks_reserves_all_that_the_cap_allows():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(1 << 17, 1024), nn.Linear(1024, 1024))
+    job = memopt.profile(model, (64,), memory="860MiB", card="T4").job
+    assert job.verdict.fits and job.memopt.total == pytest.approx(860 * MIB, rel=0.04)
+    assert job.memopt.total - job.memopt.allocator < 640 * MIB
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
