@@ -9,6 +9,8 @@ from typing import Any
 from ..errors import BadInput, setting
 from ..sizes import parse_bytes, parse_percent, parse_quantity
 
+# What CUDA's caching allocator may reserve around a planned step: the bound that memopt is held to.
+RESERVED_SHARE, RESERVED_BYTES = 0.10, 256 << 20
 _FORMS = (
     'None, a fraction of eager\'s memory in (0, 1] or a percentage such as "50%", bytes below '
     '2**64, a size such as "6GiB", "6 GB" or "8G", or "min"'

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from .budget import Budget
+from .budget import RESERVED_BYTES, RESERVED_SHARE, Budget
 from .candidates import Candidate, Candidates
 from .layout.reserve import tolerated_waste
 from .pace import is_host_bound
@@ -77,12 +77,13 @@ def _with_its_waste(candidates: Candidates, plan: StepPlan, limit: int) -> StepP
 
 def _or_loose(candidates: Candidates, plan: StepPlan, limit: int) -> StepPlan:
     """On a steep frontier, a much faster plan may fit with all the gaps that are allowed."""
+    allowed = (1 + RESERVED_SHARE) * limit + RESERVED_BYTES
     if any(each.loans for each in plan.plans):
         for candidate in _up_to(_worth_packing(candidates), _MUCH_FASTER * plan.seconds):
             if candidate.peak + candidates.fixed <= limit:
                 loose = candidates.plan(candidate, spill=True, loose=True)
                 reserved = loose.peak_bytes + _waste(loose) + _UNMODELLED
-                bounded = loose.peak_bytes <= limit and reserved <= 1.1 * limit + (256 << 20)
+                bounded = loose.peak_bytes <= limit and reserved <= allowed
                 if bounded and loose.seconds < plan.seconds:
                     return loose
     return plan

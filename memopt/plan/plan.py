@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir import Buffer, Form, Schedule, Storage, live_bytes
+from ..ir import Buffer, Form, Lifetime, Schedule, Storage, live_bytes
 from ..sizes import format_bytes, format_needed
 from ..terminal import printable
 
@@ -37,20 +37,24 @@ class Plan:
         return replace(self, peak_bytes=self.peak_bytes - self.outputs_share, outputs_share=0)
 
     @functools.cached_property
+    def housed(self) -> frozenset[Lifetime]:
+        """Those in the arena."""
+        return frozenset(life for buffer in self.buffers for life in buffer.tenants)
+
+    @functools.cached_property
     def largest_outside_bytes(self) -> int:
         """Of one tensor that is beside the arena."""
-        housed = {life for buffer in self.buffers for life in buffer.tenants}
-        return max((life.size for life in self.schedule.lifetimes if life not in housed), default=0)
+        outside = (life for life in self.schedule.lifetimes if life not in self.housed)
+        return max((life.size for life in outside), default=0)
 
     def keeps_arena(self) -> bool:
         """Whether forward leaves anything in it. Beside CUDA graphs, the snapshots are there."""
-        housed = {life for buffer in self.buffers for life in buffer.tenants}
-        return bool(self.stretches and self.snapshots) or not housed.isdisjoint(self.schedule.saved)
+        saves_in_it = not self.housed.isdisjoint(self.schedule.saved)
+        return saves_in_it or bool(self.stretches and self.snapshots)
 
     def saved_bytes(self) -> int:
         """What it holds between forward and backward."""
-        housed = {life for buffer in self.buffers for life in buffer.tenants}
-        outside = sum(life.size for life in self.schedule.saved if life not in housed)
+        outside = sum(life.size for life in self.schedule.saved if life not in self.housed)
         outside += sum(self.snapshots.values())
         return (outside + self.arena_bytes * self.keeps_arena()) * bool(
             self.schedule.program.tangents

@@ -74,10 +74,9 @@ class Resizer:
             for life in buffer.tenants
         }
         self.buffers, self.tenants = np.array(list(tenants), dtype=np.int64).reshape(-1, 2).T
-        housed = {life for buffer in plan.buffers for life in buffer.tenants}
-        outside = [life for life in schedule.lifetimes if life not in housed]
+        outside = [life for life in schedule.lifetimes if life not in plan.housed]
         alive = sizes.alive(outside, len(schedule.instructions))
-        saved = [life for life in schedule.saved if life not in housed]  # so not the tangents
+        saved = [life for life in schedule.saved if life not in plan.housed]  # so not the tangents
         self.saved = sizes.alive(saved, len(schedule.instructions))[schedule.boundary].copy()
         workspaces = [each.workspace for each in schedule.instructions]
         moments = np.unique(np.column_stack([alive, workspaces]), axis=0)

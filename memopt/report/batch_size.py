@@ -15,7 +15,7 @@ from ..driver.examples import capacity
 from ..driver.frames import ROUND_LENGTH
 from ..errors import BadInput, setting, worded
 from ..ir.strides import dense, order_of
-from ..plan.budget import Budget
+from ..plan.budget import RESERVED_BYTES, RESERVED_SHARE, Budget
 from ..sizes import format_bytes, format_needed, parse_bytes, parse_percent
 from . import meter
 from .job import Loop
@@ -27,8 +27,6 @@ from .request import NeedsData, Refused, Request, Resize
 from .subject import Subject, converted
 from .trace import OUTPUTS, Trace
 
-# What CUDA's caching allocator may reserve around a planned step: the bound that memopt is held to.
-_RESERVED_SHARE, _RESERVED_BYTES = 0.10, 256 << 20
 _LARGEST = 1 << 31
 _SCALAR_BYTES = 512  # as a card's allocator rounds it
 
@@ -220,7 +218,7 @@ class _Search:
                 reason = next(iter(forecast.eager), "none of it is captured")
                 raise BadInput(f"The model's memory cannot be planned, since {reason}") from None
             step = max(step, eager.gradients + eager.activations)
-        gaps = max(int(_RESERVED_SHARE * step), forecast.waste_bytes) + _RESERVED_BYTES
+        gaps = max(int(RESERVED_SHARE * step), forecast.waste_bytes) + RESERVED_BYTES
         return self.loop.parts(step, planning.subject).total + beside + gaps * self.loop.on_card
 
     def _planned(self, size: int) -> Planning:

@@ -1,7 +1,5 @@
 """Give depthwise convolutions to our own kernels. Rules cannot: they do not know the card."""
 
-import dataclasses
-
 from ..ir import Nest, Op, Program
 from ..ops import depthwise
 from ..ops.base.builder import Builder
@@ -11,19 +9,17 @@ def with_depthwise_kernels(program: Program) -> Program:
     """Which is the faster depends on the sizes, so symbolic ones stay with cuDNN."""
     if program.symbolic:
         return program
-    b, ops, changed = Builder(program.device), list[Op](), False
+    b, replaced = Builder(program.device), dict[Op, list[Op]]()
     writers = {storage: op for op in program.ops for storage in op.writes}
     for op in program.ops:
         emitted = b.in_place_of(op)
         if not depthwise.emit(b, op):
-            ops.append(op)
             continue
         first, *rest = emitted
         if (writer := writers.get(first.reads[0])) and program.mutated.isdisjoint(writer.reads):
             first = _in_one_step(writer, first)
-        ops += [first, *rest]
-        changed = True
-    return dataclasses.replace(program, ops=tuple(ops)).without_unused() if changed else program
+        replaced[op] = [first, *rest]
+    return program.with_replaced(replaced).without_unused() if replaced else program
 
 
 def _in_one_step(writer: Op, copy: Op) -> Op:
